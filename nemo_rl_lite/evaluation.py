@@ -24,7 +24,7 @@ from nemo_rl_lite.preflight import make_plan
 from nemo_rl_lite.preflight.schema import parse_settings
 from nemo_rl_lite.rewards.environment import Environment
 from nemo_rl_lite.rewards.mathematics import answer_of
-from nemo_rl_lite.rewards.text import text_of
+from nemo_rl_lite.rewards.text import parse_completion
 from nemo_rl_lite.run import Launcher, checked_data
 from nemo_rl_lite.settings import is_under, leaves
 from nemo_rl_lite.settings.policy import Megatron
@@ -89,9 +89,7 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], exam: Exam, 
 
 def _sit(roller: Roller, rows: Rows, exam: Exam, folder: Path) -> dict[str, list[float]]:
     settings, chosen = roller.policy.plan.settings, range(len(rows))[: exam.rows]
-    answer = (
-        answer_of if "math" in settings.env.rewards else lambda reply: text_of(reply).rpartition("</think>")[2].strip()
-    )
+    answer = answer_of if "math" in settings.env.rewards else lambda reply: parse_completion(reply).answer
     by_prompt = defaultdict(list)
     for chunk in batched(chosen, settings.grpo.num_prompts_per_step):
         progress = {"global_step": 0, "max_steps": 1, "epoch": 0.0}

@@ -45,6 +45,7 @@ def test_math_on_every_gsm8k_test_answer():
     solutions = [json.loads(line)["answer"] for line in GSM8K.read_text().splitlines()]
     numbers = [int(one.rpartition("####")[2].replace(",", "")) for one in solutions]
     assert set(math_reward(solutions, solutions)) == {1}
+    assert sum(math_reward([one.rpartition("####")[0] for one in solutions], solutions)) > 0.97 * len(solutions)
     for form in ("So it is {}.", "\\boxed{{{:,}}}", "${} in all"):
         for off in (0, 1, -1):
             assert set(math_reward([form.format(number + off) for number in numbers], solutions)) == {off == 0}

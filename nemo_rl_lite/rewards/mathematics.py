@@ -1,6 +1,7 @@
 """The built-in `math` reward."""
 
 import logging
+import math
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -8,16 +9,34 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
-from nemo_rl_lite.rewards.text import Completion, text_of
+from nemo_rl_lite.replies import parse
+from nemo_rl_lite.rewards.final_answer import final_answer, is_prose, last_boxes
+from nemo_rl_lite.rewards.references import accepted_answers
+from nemo_rl_lite.rewards.text import Completion, parse_completion
 
 SECONDS = 3
 """For `math-verify` to parse one expression, and again to compare two."""
 
-_UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-# A hyphen after a word or a number is no sign.
-_NUMBER = rf"(?P<minus>(?<![\w)-])[-\u2212])?(?:\\?[$€£¥₹])?(?P<top>{_UNSIGNED})(?:/(?P<bottom>0*[1-9]\d*))?"
-_LAST_VALUE = re.compile(rf"(?P<latex>-?\\[dt]?frac\{{[^{{}}]*\}}\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})|{_NUMBER}")
+_UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_NUMBER = re.compile(rf"(?P<minus>[-\u2212])?(?:\\?[$€£¥₹])?(?P<top>{_UNSIGNED})(?:/(?P<bottom>0*[1-9]\d*))?")
 _LONGEST_NUMBER = 1000
+_UNIT = re.compile(r"(?<=\d) ?(?:\\?%|°|\^\{?\\circ\}?)$")
+_EQUALS = re.compile(r"(?<![<>!])=")
+_AS_LATEX = {
+    r"(?<![\w.])(\d+(?:\.\d+)?)[eE]\+?(-?\d+)\b": r"\1\\times 10^{\2}",
+    r"(?<![\w.])(\d+) (\d+)/(\d+)": r"\1\\frac{\2}{\3}",
+    r"(?:√|(?<![\\A-Za-z])sqrt)(?:\(([^()]*)\)|(\w+))": r"\\sqrt{\1\2}",
+    r"π|(?<![\\A-Za-z])pi\b": r"\\pi ",
+    r"(?:\*\*|\^)(-?\d+)": r"^{\1}",
+    "²": "^{2}",
+    "³": "^{3}",
+    "\u00d7|·": r"\\times ",
+    "÷": r"\\div ",
+    "∞": r"\\infty ",
+    "±": r"\\pm ",
+    "≤": r"\\le ",
+    "≥": r"\\ge ",
+}
 
 
 def math_reward(
@@ -26,7 +45,7 @@ def math_reward(
     log_metric: Callable[[str, float], None] | None = None,
     **_: Any,
 ) -> list[float | None]:
-    """1 if the last boxed expression, or else the last number, equals the answer.
+    """1 if the reply's final answer equals the answer.
 
     The answer may be a whole solution, which ends in `#### 18` or holds a box. An empty one gives no score.
     An expression that takes too long scores 0 and is counted in `math_timeouts`.
@@ -34,12 +53,10 @@ def math_reward(
     scores: list[float | None] = []
     timeouts = 0
     for completion, reference in zip(completions, answer, strict=True):
-        if reference is None or not str(reference).strip():
-            scores.append(None)
-            continue
-        equal = _equal(_reference(reference), _final_answer(text_of(completion).rpartition("</think>")[2]))
-        timeouts += equal is None
-        scores.append(float(bool(equal)))
+        given = final_answer(parse_completion(completion).answer)
+        verdicts = [_is_right(_reference(one), given) for one in accepted_answers(reference)]
+        timeouts += None in verdicts
+        scores.append(float(any(verdicts)) if verdicts else None)
     if log_metric:
         log_metric("math_timeouts", timeouts / max(1, len(scores)))
     elif timeouts:
@@ -49,47 +66,62 @@ def math_reward(
 
 def answer_of(completion: Completion) -> str:
     """The final answer, with equal numbers spelt alike. Empty if there is none."""
-    given = _final_answer(text_of(completion).rpartition("</think>")[2])
+    given = _values(final_answer(parse_completion(completion).answer))
     return "".join(given.split()) if (number := _number(given)) is None else str(number)
 
 
 def _reference(reference: Any) -> str:
-    if isinstance(reference, float):
+    if isinstance(reference, float) and math.isfinite(reference):
         return str(Fraction(str(reference)))  # 1e-05 is not LaTeX
-    text = str(reference).rpartition("####")[2].strip()
-    is_prose = re.search(r"(?<!\\)\b[A-Za-z]{3,} +[A-Za-z]{2,}\b", re.sub(r"\\text\{.*?\}", "", text))
-    return _last_box(text) or (_final_answer(text) if is_prose else "") or text
+    text = parse(str(reference)).answer
+    if boxes := last_boxes(text):
+        return ", ".join(boxes)
+    text = text.rpartition("####")[2].strip()
+    is_solution = is_prose(text) or text.count("$") > 2 or re.search(r"(?i)answer|\\[(\[]", text)
+    return (is_solution and _values(final_answer(text))) or text.rstrip(".")
 
 
-def _final_answer(text: str) -> str:
-    if (boxed := _last_box(text)) is not None:
-        return boxed
-    values = list(_LAST_VALUE.finditer(text.replace("{,}", ",")))
-    return values[-1].group() if values else ""
+def _values(expressions: list[str]) -> str:
+    """Of `9 * 2 = 18` and of `x = 18`, the value is 18."""
+    return ", ".join(one if _names_several(one) else _value(one) for one in expressions)
 
 
-def _last_box(text: str) -> str | None:
-    if not (openings := list(re.finditer(r"\\(?:boxed|fbox)\s*\{", text))):
-        return None
-    rest, depth = text[openings[-1].end() :], 1
-    for brace in re.finditer(r"\\.|[{}]", rest):
-        depth += {"{": 1, "}": -1}.get(brace.group(), 0)
-        if not depth:
-            return rest[: brace.start()].strip()
-    return ""  # cut off inside its box
+def _value(expression: str) -> str:
+    return _EQUALS.split(expression)[-1].strip()
+
+
+def _names_several(expression: str) -> bool:
+    return bool(re.search(r"=.*(?:,(?!\d{3})|\\text|\bor\b).*=", expression))
 
 
 def _number(text: str) -> Fraction | None:
-    if len(text) > _LONGEST_NUMBER or not (match := re.fullmatch(_NUMBER, text.replace("{,}", ","))):
+    if len(text) > _LONGEST_NUMBER or not (match := _NUMBER.fullmatch(text.replace("{,}", ","))):
         return None
     value = Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)
     return -value if match["minus"] else value
 
 
-def _equal(reference: str, given: str) -> bool | None:
+def _as_words(text: str) -> str | None:
+    words = re.sub(r"\\(?:text\w*|mathrm|mbox)|[{}().$]", "", text).strip()
+    return words.casefold() if re.fullmatch(r"[^\W\d_]+(?: [^\W\d_]+)*", words) else None
+
+
+def _is_right(reference: str, expressions: list[str]) -> bool | None:
     """None on a time-out."""
+    given = ", ".join(expressions) if "=" in reference else _values(expressions)
     if not given or given == reference:
         return bool(given)
+    words = _as_words(reference), _as_words(given)
+    # As products of letters, `listen` would equal `silent`.
+    if words[0] and words[1] and (words[0] == words[1] or len(words[0]) > 3):
+        return words[0] == words[1]
+    bare = _UNIT.sub("", reference), _UNIT.sub("", given)
+    if _number(bare[0]) is not None and _number(bare[0]) == _number(bare[1]):
+        return True
+    return _equal(reference, given)
+
+
+def _equal(reference: str, given: str) -> bool | None:
     numbers = _number(reference), _number(given)
     # Plain numbers need no SymPy, unless one may be the other rounded, as 0.333333 is 1/3.
     if None not in numbers and (numbers[0] == numbers[1] or "/" not in reference + given):
@@ -100,6 +132,12 @@ def _equal(reference: str, given: str) -> bool | None:
         return _own_process().schedule(_verify, (reference, given), timeout=10 * SECONDS).result()
     except TimeoutError:
         return None
+
+
+def _boxed(text: str) -> str:
+    for plain, latex in _AS_LATEX.items():
+        text = re.sub(plain, latex, text)
+    return f"\\boxed{{{text.strip('$')}}}"
 
 
 def _verify(reference: str, given: str) -> bool | None:
@@ -116,8 +154,7 @@ def _verify(reference: str, given: str) -> bool | None:
 
     try:
         parsed = [
-            math_verify.parse(f"\\boxed{{{text.strip('$')}}}", parsing_timeout=SECONDS, raise_on_error=True)
-            for text in (reference, given)
+            math_verify.parse(_boxed(text), parsing_timeout=SECONDS, raise_on_error=True) for text in (reference, given)
         ]
         equal = math_verify.verify(parsed[0], parsed[1], timeout_seconds=SECONDS, raise_on_error=True)
         return equal and not differ_as_rationals(parsed[0][0], parsed[1][0])

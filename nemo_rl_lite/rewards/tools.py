@@ -1,11 +1,11 @@
 """The functions of `env.tools`: what the model is told of them, and how its calls are read."""
 
-import json
-import re
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.replies import parse
 from nemo_rl_lite.rewards import functions
 
 
@@ -22,18 +22,6 @@ def schema_of(name: str) -> dict[str, Any]:
     return schema
 
 
-def calls_in(reply: str) -> list[dict[str, Any]]:
-    """The JSON objects with a `name` and `arguments` or `parameters`, whatever tags are around them."""
-    reply, calls, end = reply.rpartition("</think>")[2], [], 0
-    for opening in re.finditer(r'\{\s*"', reply):
-        if opening.start() < end:
-            continue
-        try:
-            found, stop = json.JSONDecoder().raw_decode(reply, opening.start())
-        except (ValueError, RecursionError):
-            continue
-        arguments = found.get("arguments", found.get("parameters"))
-        if isinstance(found.get("name"), str) and isinstance(arguments, dict):
-            calls.append({"name": found["name"], "arguments": arguments})
-            end = stop
-    return calls
+def calls_in(reply: str, schemas: Sequence[dict[str, Any]] = ()) -> list[dict[str, Any]]:
+    """Each call's `name` and `arguments`. A call that the model only thinks about is none."""
+    return parse(reply, schemas).tool_calls
