@@ -6,13 +6,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
 from nemo_rl_lite.compose import Composer
 from nemo_rl_lite.errors import exit_status
 from nemo_rl_lite.preflight import make_plan
 from nemo_rl_lite.preflight.rules import layout_of
 from nemo_rl_lite.preflight.schema import parse_settings
+from nemo_rl_lite.settings.recipe_text import as_recipe
 
 GROUPS = ("algorithm", "model", "parallel", "data", "cluster", "logger")
 EXAMPLES = """examples:
@@ -119,7 +118,7 @@ def _as_yaml(composer: Composer, point: list[str], resolve: bool) -> str:
     settings, mistakes = parse_settings(given)
     if resolve and not mistakes and settings.policy.make_sequence_length_divisible_by is None:
         given["policy"]["make_sequence_length_divisible_by"] = layout_of(settings).least_divisor
-    return yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
+    return as_recipe(given, is_resolved=resolve)
 
 
 def _epilog(composer: Composer) -> str:

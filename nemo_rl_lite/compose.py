@@ -1,7 +1,8 @@
 """Hydra's part: from the command line's overrides to nested, resolved settings."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from itertools import product
 from pathlib import Path
@@ -14,11 +15,12 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.settings import Settings, leaves
+from nemo_rl_lite.settings import Settings, is_under, leaves
+from nemo_rl_lite.settings.data import as_one_source
 
 _PACKAGE = Path(__file__).absolute().parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -27,7 +29,10 @@ OmegaConf.register_new_resolver("mul", lambda *factors: math.prod(factors), repl
 # So that a dataset's subset and split go away when the user names other data.
 OmegaConf.register_new_resolver("if_same", lambda one, other, value: value if one == other else None, replace=True)
 OmegaConf.register_new_resolver("configs", lambda: str(CONFIGS), replace=True)
-ConfigStore.instance().store("schema", Settings().model_dump())
+_SCHEMA = Settings().model_dump()
+# Hydra cannot merge a list of sources with one source, so these two sections are put together here.
+_SOURCES = {f"data.{role}": _SCHEMA["data"].pop(role) for role in ("train", "validation")}
+ConfigStore.instance().store("schema", _SCHEMA)
 
 
 class Composer:
@@ -49,7 +54,8 @@ class Composer:
         search = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
         try:
             with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-                config = compose("config", [*search, *point])
+                config = compose("config", [*search, *(one for one in point if not _is_about_sources(one))])
+            _fill_in_sources(config, filter(_is_about_sources, point))
             named = any(one.startswith("++output_dir=") for one in point)
             if recipe and not named and OmegaConf.to_container(config)["output_dir"] == Settings().output_dir:  # type: ignore[index,call-overload]
                 config.output_dir = f"outputs/{recipe}"
@@ -80,6 +86,8 @@ class Composer:
         if parsed.is_sweep_override() and not sweep:
             raise UserError(f"{override!r} has several values. For a sweep add -m, and for a list write [a,b].")
         values = list(parsed.sweep_string_iterator()) if parsed.is_sweep_override() else [text]
+        if key == "policy.generation.stop_strings":
+            values = [_with_escapes_read(value) for value in values]
         if not is_group or text.startswith("{"):
             return [f"++{key}={value}" for value in values]  # the schema, not Hydra, judges keys: all of them at once
         for value in values:
@@ -92,6 +100,29 @@ class Composer:
         return [f"{'' if listed else '+'}{key}={value}" for value in values]
 
 
+def _is_about_sources(override: str) -> bool:
+    return any(is_under(override.lstrip("+").partition("=")[0], section) for section in _SOURCES)
+
+
+def _fill_in_sources(config: DictConfig, overrides: Iterable[str]) -> None:
+    if not isinstance(config.data, DictConfig):
+        return  # the schema says what is wrong
+
+    def fill(key: str, given: Any) -> None:
+        given = as_one_source(given)
+        value = _SOURCES[key] | given if isinstance(given, dict) else _SOURCES[key] if given is None else given
+        OmegaConf.update(config, key, value, merge=False, force_add=True)
+
+    written: Any = OmegaConf.to_container(config.data)
+    for key in _SOURCES:
+        fill(key, written.get(key.removeprefix("data.")))
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
+        if override.key_or_group in _SOURCES and not isinstance(override.value(), dict):
+            fill(override.key_or_group, override.value())
+        else:
+            OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
+
+
 def _is_plain_text(key: str, text: str, sweep: bool) -> bool:
     """Hydra would read the folder `007` as 7, and not read `lr=3e-5,a b` at all."""
     kind = leaves()[key].annotation if key in leaves() else None
@@ -99,6 +130,16 @@ def _is_plain_text(key: str, text: str, sweep: bool) -> bool:
         kind = get_args(kind)[0]
     is_hydra = text == "null" or text.startswith(("'", '"', "[")) or "${" in text
     return kind is str and not is_hydra and not (sweep and text.startswith(("choice(", "range(", "glob(")))
+
+
+def _with_escapes_read(text: str) -> str:
+    r"""Hydra leaves `\n` as a backslash and a letter. `\text` and `\right` are LaTeX, and stay."""
+    characters = {"n": "\n", "t": "\t", "r": "\r"}
+    parsed = OverridesParser.create().parse_override(f"key={text}").value()
+    if not (isinstance(parsed, list) and any(isinstance(item, str) and "\\" in item for item in parsed)):
+        return text
+    read = (re.sub(r"(?<!\\)\\(n|[tr](?![a-z]))", lambda found: characters[found[1]], str(item)) for item in parsed)
+    return f"[{','.join(map(_quoted, read))}]"
 
 
 def _quoted(text: str) -> str:

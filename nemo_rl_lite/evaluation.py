@@ -68,6 +68,8 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], exam: Exam, 
     with _as_model(name := settings["policy"]["model_name"]) as settings["policy"]["model_name"]:
         plan = make_plan(settings, trains=False)
         data, weights = checked_data(plan), hub.fetch_weights(plan.model_name)
+        for warning in data.warnings:
+            warn(f"{warning}.")
         rows = data.validation or data.train
         folder = next(path for n in count(1) if not (path := Path(plan.settings.output_dir, f"eval_{n}")).exists())
         folder.mkdir(parents=True)

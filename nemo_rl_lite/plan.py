@@ -84,7 +84,7 @@ class Plan:
     @property
     def max_new_tokens(self) -> int:
         """In one turn; a long prompt may leave less."""
-        return self.settings.policy.generation.max_new_tokens or self.max_length - 1
+        return min(self.settings.policy.generation.max_new_tokens or self.max_length, self.max_length - 1)
 
     @property
     def head_chunk_tokens(self) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from nemo_rl_lite import families, hub
 from nemo_rl_lite.batching import deal
 from nemo_rl_lite.data.encoder import Encoder
-from nemo_rl_lite.data.shapes import Message, Row
+from nemo_rl_lite.data.row import Message, Row
 from nemo_rl_lite.data.tokenizer import Tokenizer
 from nemo_rl_lite.files import published
 from nemo_rl_lite.plan import Plan
@@ -173,7 +173,8 @@ class Policy:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self.tokenizer)
+        data = self.plan.settings.data
+        return Encoder(self.tokenizer, None, data.rows_hold_markers, data.leave_out)
 
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:
         return self.workers.call(method, [arguments] * self.plan.layout.world_size)

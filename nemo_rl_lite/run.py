@@ -12,11 +12,13 @@ from nemo_rl_lite.algorithms.loop import Algorithm, train
 from nemo_rl_lite.algorithms.rollout import Roller
 from nemo_rl_lite.algorithms.sft import Sft
 from nemo_rl_lite.checkpoints import Checkpoints, Progress, read_state
+from nemo_rl_lite.data.completions import CompletionReader
 from nemo_rl_lite.data.prepare import Prepared, prepare
 from nemo_rl_lite.errors import Stopped, UserError, WorkerError
 from nemo_rl_lite.plan import Plan
 from nemo_rl_lite.policy import Policy, Workers
 from nemo_rl_lite.preflight import host_memory
+from nemo_rl_lite.preflight.end_tokens import untrained_ends
 from nemo_rl_lite.rewards import functions, tools
 from nemo_rl_lite.rewards.environment import Environment
 from nemo_rl_lite.schedule import Batches
@@ -73,7 +75,7 @@ def prepared(plan: Plan, announce: bool = True) -> Iterator[Ready]:
         weights = None if settings.dry_run else hub.fetch_weights_meanwhile(plan.model_name)
         data = checked_data(plan)
         identity = identity_of(plan, data, checksums.model_fingerprint(weights.result()) if weights else None)
-        record.check(identity)
+        record.check(identity, data=data, takes_new_tokens=settings.data.resume_with_new_tokens)
         plan = record.with_stored_sizes(plan)
         facts = summary.plan_facts(plan, data)
         ready = Ready(plan, data, record, identity, facts["steps"])
@@ -81,22 +83,24 @@ def prepared(plan: Plan, announce: bool = True) -> Iterator[Ready]:
             record.write_plan(plan, data, facts)
         if announce:
             say(summary.summary(plan, facts))
+            for warning in (
+                *data.warnings,
+                *(untrained_ends(plan, data.tokenizer, weights.result()) if weights else ()),
+            ):
+                warn(f"{warning}.")
         yield ready
 
 
 def checked_data(plan: Plan) -> Prepared:
     """With the checks of rewards and tools that need the rows and the template."""
     env = plan.settings.env
-    data = prepare(plan, [tools.schema_of(name) for name in env.tools])
-    for name in env.rewards if plan.settings.algorithm != "sft" else ():
+    rewards = env.rewards if plan.settings.algorithm != "sft" else []
+    takes_answer = not rewards or any(functions.takes(name, "answer") for name in rewards)
+    data = prepare(plan, [tools.schema_of(name) for name in env.tools], takes_answer)
+    for name in rewards:
         functions.check_columns(name, functions.load(name), data.train.columns)
-    if env.tools and (template := data.tokenizer.template):
-        call, written = template.trial_call
-        if tools.calls_in(written) != [call] or "~result~" not in template.after_calls([("look_up", "~result~")]):
-            raise UserError(
-                "env.tools needs a chat template that writes a call as JSON with its name and arguments, and then its "
-                f"result. This one writes {written[-200:]!r}. Set policy.tokenizer.chat_template to another."
-            )
+    if env.tools and data.tokenizer.template:
+        CompletionReader(data.tokenizer).check_tools()
     return data
 
 
@@ -124,7 +128,9 @@ def _train_with_restarts(ready: Ready, launcher: Launcher) -> None:
 def _resume_point(ready: Ready, checkpoints: Checkpoints, of_shards: checksums.OfFiles | None) -> Path | None:
     if checkpoint := checkpoints.newest_sound(warn, of_shards):
         state = read_state(checkpoint)
-        ready.record.check(ready.identity, state["identity"])
+        ready.record.check(
+            ready.identity, state["identity"], ready.data, ready.plan.settings.data.resume_with_new_tokens
+        )
         if state["progress"]["step"] > ready.steps:
             raise UserError(f"{checkpoint} is past this run's {ready.steps} steps. Ask for more, or export it.")
     return checkpoint

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nemo_rl_lite.algorithms.outcome import FORWARD, Outcome
+from nemo_rl_lite.data.completions import CompletionReader
 from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.policy import Policy
 from nemo_rl_lite.rewards.environment import Environment, Scores, TrainerState
-from nemo_rl_lite.rewards.tools import calls_in
 from nemo_rl_lite.types import Completion, Request, Routing, Sample
 
 
@@ -30,6 +30,8 @@ class Episode:
     messages: list[dict[str, Any]] = field(default_factory=list)
     truncated: bool = False
     failed_calls: int = 0
+    results_with_markers: int = 0
+    """Of its tools' results, those that held what looks like a control token."""
 
     def add_turn(self, completion: Completion, text: str) -> None:
         self.tokens += completion.tokens.tolist()
@@ -69,11 +71,14 @@ class Rollouts:
     groups: list[list[Episode]]
     scores: Scores
     has_tools: bool
+    tools: Sequence[dict[str, Any]] = ()
+    """Their schemas."""
 
 
 class Roller:
     def __init__(self, policy: Policy, environment: Environment) -> None:
         self.policy, self.environment, plan = policy, environment, policy.plan
+        self.reader = CompletionReader(policy.tokenizer)
         self.max_completion_length = min(
             plan.max_new_tokens * plan.settings.grpo.max_rollout_turns, plan.max_length - 1
         )
@@ -97,7 +102,7 @@ class Roller:
         state = TrainerState(**progress, max_completion_length=self.max_completion_length)
         with outcome.timed("rewards"):
             scores = self.environment.score([_reward_arguments(group) for group in groups], state)
-        return Rollouts(groups, scores, has_tools=turns > 1)
+        return Rollouts(groups, scores, has_tools=turns > 1, tools=self.reader.tools)
 
     def room(self, episode: Episode) -> int:
         return self.policy.plan.max_length - len(episode.prompt.tokens) - len(episode.tokens)
@@ -109,23 +114,26 @@ class Roller:
             Request(episode.group, episode.prompt.tokens, limit, episode.seed, tuple(episode.tokens))
             for episode, limit in zip(episodes, limits, strict=True)
         ]
-        completions, stop_ids = policy.sample(requests, continues=continues), policy.stops.token_ids
-        spoken = [[token for token in one.tokens.tolist() if token not in stop_ids] for one in completions]
-        for episode, completion, text in zip(episodes, completions, policy.tokenizer.decode(spoken, True), strict=True):
+        completions = policy.sample(requests, continues=continues)
+        contexts = [np.r_[one.prompt.tokens, one.tokens] if one.tokens else one.prompt.tokens for one in episodes]
+        texts = self.reader.texts([one.tokens.tolist() for one in completions], contexts)
+        for episode, completion, text in zip(episodes, completions, texts, strict=True):
             episode.add_turn(completion, text)
 
     def _answer_calls(self, episodes: list[Episode]) -> list[Episode]:
         """Returns those that have called a tool, and have room to reply to its result."""
         tokenizer, going = self.policy.tokenizer, []
-        assert tokenizer.template
         ended = [episode for episode in episodes if episode.tokens[-1] in tokenizer.stop_token_ids]
-        callers = [(episode, calls) for episode in ended if (calls := calls_in(episode.messages[-1]["content"]))]
+        callers = [
+            (episode, calls) for episode in ended if (calls := self.reader.calls(episode.messages[-1]["content"]))
+        ]
         results = iter(self.environment.call_tools([call for _, calls in callers for call in calls]))
         for episode, calls in callers:
             texts, failed = zip(*islice(results, len(calls)), strict=True)
             episode.failed_calls += sum(failed)
-            text = tokenizer.template.after_calls([(call["name"], one) for call, one in zip(calls, texts, strict=True)])
-            tokens = tokenizer.backend.encode(text, add_special_tokens=False).ids
+            named = [(call["name"], text) for call, text in zip(calls, texts, strict=True)]
+            tokens, with_markers = self.reader.after_calls(named)
+            episode.results_with_markers += with_markers
             episode.truncated = len(tokens) >= self.room(episode)
             if not episode.truncated:
                 episode.add_results(calls, list(texts), tokens)

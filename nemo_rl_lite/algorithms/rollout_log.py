@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from nemo_rl_lite.advantages import has_signal
-from nemo_rl_lite.algorithms.rollout import Rollouts
+from nemo_rl_lite.algorithms.rollout import Episode, Rollouts
+from nemo_rl_lite.replies import parse
+from nemo_rl_lite.rewards.text import text_of
 
 
 def rollout_metrics(batches: Sequence[Rollouts], prefix: str) -> dict[str, float]:
@@ -26,6 +29,7 @@ def rollout_metrics(batches: Sequence[Rollouts], prefix: str) -> dict[str, float
     if batches[0].has_tools:
         metrics["tool_calls"] = fmean(sum(turn["role"] == "tool" for turn in one.messages) for one in episodes)
         metrics["tool_failures"] = sum(episode.failed_calls for episode in episodes)
+        metrics["tool_results_with_markers"] = sum(episode.results_with_markers for episode in episodes)
     logged: dict[str, list[float]] = defaultdict(list)
     for batch in batches:
         for name, scores in batch.scores.by_name.items():
@@ -46,9 +50,16 @@ def sample_lines(batch: Rollouts, count: int) -> list[dict[str, Any]]:
             "reward": batch.scores.total[group, at],
             "rewards": {name: scores[group, at] for name, scores in batch.scores.by_name.items()},
         }
+        | _parsed(batch.groups[group][at], batch)
         | ({"extras": extras} if (extras := batch.scores.extras.get((group, at))) else {})
         for group, at in places
     ]
+
+
+def _parsed(episode: Episode, batch: Rollouts) -> dict[str, Any]:
+    """The last turn as the rewards read it, if there is more to it than an answer."""
+    reply = parse(text_of(episode.messages), batch.tools)
+    return {"parsed": asdict(reply)} if reply.reasoning is not None or reply.tool_calls else {}
 
 
 def _mean(values: np.ndarray) -> float:

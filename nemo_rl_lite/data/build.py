@@ -1,5 +1,6 @@
 """Tokenises one source into a cache entry, on all cores and in bounded memory."""
 
+import io
 import multiprocessing
 import os
 import pickle
@@ -19,9 +20,11 @@ from typing import Any
 
 import numpy as np
 
+from nemo_rl_lite.data.cells import Decimal
 from nemo_rl_lite.data.encoder import Encoder
 from nemo_rl_lite.data.indexed import write_index
-from nemo_rl_lite.data.readers import Record
+from nemo_rl_lite.data.records import Record
+from nemo_rl_lite.data.row import DropRow, Remark
 from nemo_rl_lite.data.shapes import recognise
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
@@ -39,6 +42,22 @@ class Chunk:
     """For each row, its mask in SFT; its pickled prompt and columns in GRPO."""
     columns: set[str] = field(default_factory=set)
     dropped: Counter[str] = field(default_factory=Counter)
+    seen: set[str] = field(default_factory=set)
+    used: set[str] = field(default_factory=set)
+    """Of the columns that were seen."""
+    remarks: Counter[Remark] = field(default_factory=Counter)
+
+
+class _PlainPickler(pickle.Pickler):
+    """Reward functions get plain numbers, and the cache names no class of ours."""
+
+    dispatch_table = {Decimal: lambda number: (float, (float(number),))}
+
+
+def _pickled(value: Any) -> bytes:
+    stream = io.BytesIO()
+    _PlainPickler(stream).dump(value)
+    return stream.getvalue()
 
 
 @dataclass(frozen=True)
@@ -52,8 +71,12 @@ class Job:
     def encode(self, records: list[Record]) -> Chunk:
         chunk = Chunk()
         for record in records:
+            chunk.seen.update(record.values)
             try:
                 self._add(record, chunk)
+            except DropRow as drop:
+                chunk.dropped["marked" if drop.remark else "empty"] += 1
+                chunk.remarks.update([drop.remark] if drop.remark else [])
             except UserError as error:
                 raise UserError(f"{record.place}: {error}") from None
         return chunk
@@ -61,14 +84,18 @@ class Job:
     def _add(self, record: Record, chunk: Chunk) -> None:
         row = recognise(record.values, record.storage, self.source, self.algorithm)
         if self.algorithm == "grpo":
-            tokens, note = self.encoder.prompt(row), pickle.dumps((row.prompt, row.columns))
+            tokens, note = self.encoder.prompt(row), _pickled((row.prompt, row.columns))
             chunk.columns.update(row.columns)
             empty, overlong = not tokens, len(tokens) >= self.max_length
         else:
             tokens, mask = self.encoder.sample(row)
-            empty, overlong = 1 not in mask, len(tokens) > self.max_length
+            overlong = len(tokens) > self.max_length
+            empty = 1 not in mask and not overlong
             tokens, note = tokens[: self.max_length], bytes(mask[: self.max_length])
             overlong = overlong and not (self.cut and 1 in note)
+        chunk.used |= row.used
+        if row.remarks:
+            chunk.remarks.update(row.remarks)
         if empty or overlong:
             chunk.dropped["empty" if empty else "overlong"] += 1
         else:
@@ -89,12 +116,23 @@ def build_rows(folder: Path, job: Job, records: Iterable[Record]) -> dict[str, A
             note_lengths.extend(map(len, chunk.notes))
             total.columns |= chunk.columns
             total.dropped += chunk.dropped
+            total.seen |= chunk.seen
+            total.used |= chunk.used
+            total.remarks += chunk.remarks
             highest = int(np.max(chunk.tokens, initial=highest))
     if not total.lengths:
         raise UserError(_nothing_left(job, total.dropped))
     write_index(folder / "tokens", np.asarray(total.lengths), "int32")
     write_index(folder / "notes", np.asarray(note_lengths), "uint8")
-    return {"columns": sorted(total.columns), "dropped": total.dropped.total(), "highest_token": highest}
+    drops = {Remark(f"dropped, {_why(job)[why]}"): count for why, count in total.dropped.items() if why != "marked"}
+    return {
+        "columns": sorted(total.columns),
+        "dropped": total.dropped.total(),
+        "highest_token": highest,
+        "used": sorted(total.used),
+        "unused": sorted(total.seen - total.used),
+        "remarks": sorted([*total.remarks.items(), *drops.items()]),
+    }
 
 
 @contextmanager
@@ -110,14 +148,18 @@ def progress_bar(name: str, total: int) -> Iterator[Callable[[int], None]]:
         yield lambda done: bar.update(task, completed=done, refresh=True)
 
 
+def _why(job: Job) -> dict[str, str]:
+    return {
+        "overlong": f"too long for policy.max_total_sequence_length={job.max_length}",
+        "empty": "with no reply to train on" if job.algorithm == "sft" else "with no prompt",
+        "marked": "labelled as bad",
+    }
+
+
 def _nothing_left(job: Job, dropped: Counter[str]) -> str:
     if not dropped:
         return f"{job.source.path} has no rows."
-    reasons = {
-        "overlong": f"too long for policy.max_total_sequence_length={job.max_length}",
-        "empty": "with no reply to train on" if job.algorithm == "sft" else "with no prompt",
-    }
-    counts = " and ".join(f"{count:,} {reasons[reason]}" for reason, count in dropped.items())
+    counts = " and ".join(f"{count:,} {_why(job)[reason]}" for reason, count in dropped.items())
     return f"No row of {job.source.path} is left: all were dropped, {counts}."
 
 

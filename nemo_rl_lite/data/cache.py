@@ -12,14 +12,14 @@ import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.settings.data import Data
 
-VERSION = 1
+VERSION = 2
 """Raise it with any change to the files, or to the tokens and masks that a row gives."""
 FACTS = "facts.json"
 
@@ -36,23 +36,45 @@ def file_digest(file: Path) -> str:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from None
 
 
+class Released(NamedTuple):
+    """How a cache of format 1 knew the same entry."""
+
+    name: Any
+    content: Callable[[], Any]
+
+
 class Cache:
     def __init__(self, settings: Data) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl_lite")
         self.folder = Path(settings.cache_dir or default).expanduser().absolute() / f"v{VERSION}"
         self.fast = settings.fast_cache_load
+        self.not_rebuilt: list[str] = []
+        """What was opened from a cache of format 1."""
 
     def entry(
-        self, what: str, name: Any, content: Callable[[], Any], build: Callable[[Path], dict[str, Any]]
+        self,
+        what: str,
+        name: Any,
+        content: Callable[[], Any],
+        build: Callable[[Path], dict[str, Any]],
+        released: Released | None = None,
     ) -> tuple[Path, dict[str, Any]]:
-        """The entry's folder, and the facts that `build` returned when it filled that folder."""
+        """The entry's folder, and the facts that `build` returned when it filled that folder.
+
+        An entry of format 1 may hold wrong tokens. It is opened only if it cannot be rebuilt.
+        """
         pointer = self.folder / f"{digest(name)}.pointer"
         try:
             known = self.folder / pointer.read_text() if pointer.is_file() else None
             entry = known if self.fast else self.folder / digest(content())
-            if self.fast and not (entry and entry.is_dir()):
-                raise UserError(self._cold(what))
-            assert entry
+            if not (entry and entry.is_dir()):
+                old = self._of_format_1(released) if released else None
+                if self.fast and not old:
+                    raise UserError(self._cold(what))
+                if old and not self._can_rebuild(content):
+                    self.not_rebuilt.append(what)
+                    return old, self._facts(old)
+                entry = self.folder / digest(content()) if self.fast or not entry else entry
             if not entry.is_dir():
                 self._build(what, entry, content, build)
             if entry != known and os.access(self.folder, os.W_OK):  # a read-only cache serves what it has
@@ -62,6 +84,21 @@ class Cache:
             return entry, self._facts(entry)
         except OSError as error:
             raise UserError(f"The cache in {self.folder} cannot be used: {error}. See data.cache_dir.") from None
+
+    def _of_format_1(self, released: Released) -> Path | None:
+        folder = self.folder.with_name("v1")
+        pointer = folder / f"{digest(released.name)}.pointer"
+        if not pointer.is_file():
+            return None
+        entry = folder / (pointer.read_text() if self.fast else digest(released.content()))
+        return entry if entry.is_dir() else None
+
+    def _can_rebuild(self, content: Callable[[], Any]) -> bool:
+        try:
+            content()
+        except UserError:  # a fast load needs no source, so they may be gone
+            return False
+        return os.access(self.folder if self.folder.is_dir() else self.folder.parent, os.W_OK)
 
     def _build(
         self, what: str, entry: Path, content: Callable[[], Any], build: Callable[[Path], dict[str, Any]]

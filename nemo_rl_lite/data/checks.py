@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import suppress
+from itertools import islice, product
 from pathlib import Path
 
 from nemo_rl_lite import hub
+from nemo_rl_lite.data.prompt_files import pieces_of, read_text
 from nemo_rl_lite.data.readers import read_file
+from nemo_rl_lite.data.row import DropRow
 from nemo_rl_lite.data.shapes import recognise
-from nemo_rl_lite.data.sources import PER_PATH, Role, Source, sources_of
+from nemo_rl_lite.data.sources import PER_PATH, PROMPT_FILES, Role, Source, sources_of
 from nemo_rl_lite.errors import Mistake, UserError
 from nemo_rl_lite.settings import Settings
 
@@ -20,6 +23,7 @@ type _Fault = tuple[str, str, str]
 
 def check_data(settings: Settings) -> list[Mistake]:
     faults = [*_split(settings, "train"), *_split(settings, "validation"), *_options(settings), *_tokenizer(settings)]
+    faults += _prompt_files(settings)
     return [Mistake(key, settings.at(key), rule, fix) for key, rule, fix in faults]
 
 
@@ -28,16 +32,19 @@ def peek_columns(settings: Settings) -> frozenset[str] | None:
     if settings.data.fast_cache_load or check_data(settings):
         return None
     columns: set[str] = set()
+    has_rows = False
     try:
         for source in sources_of(settings, "train") + sources_of(settings, "validation"):
             if source.kind != "files":
                 return None
             for file in source.files()[:_PEEKED_FILES]:
                 for record in islice(read_file(file, source), _PEEKED_ROWS):
-                    columns.update(recognise(record.values, record.storage, source, "grpo").columns)
+                    with suppress(DropRow):
+                        columns.update(recognise(record.values, record.storage, source, "grpo").columns)
+                        has_rows = True
     except UserError:
         return None  # preparing the data reports it, with its line
-    return frozenset(columns)
+    return frozenset(columns) if has_rows else None
 
 
 def given_template(setting: str | None) -> str | None:
@@ -96,14 +103,16 @@ def _source(settings: Settings, source: Source, key: str) -> Iterator[_Fault]:
                 "give a data file, a folder, a glob, or a hub id such as openai/gsm8k.",
             )
             return
-    may_be_folder = source.local.is_dir() or (settings.data.fast_cache_load and not source.local.is_file())
+    is_unseen = settings.data.fast_cache_load and not source.local.is_file()
+    may_be_folder = source.local.is_dir() or source.is_glob or is_unseen
     useless = {"hub": (), "files": ("subset",) if may_be_folder else ("subset", "split"), "megatron": PER_PATH}
     for name in useless[source.kind]:
         if getattr(source, name) is not None:
+            fix = "set it to none" if name in PROMPT_FILES else "unset it"
             yield (
                 f"{key}.{name}",
                 f"It has no effect on {source.path}.",
-                "unset it, or give a list with null for that path.",
+                f"{fix}, or give a list with a value for each path.",
             )
     if source.text_key and (source.input_key or source.output_key):
         yield (
@@ -111,6 +120,20 @@ def _source(settings: Settings, source: Source, key: str) -> Iterator[_Fault]:
             "A row is plain text or has a prompt, not both.",
             "unset it, or input_key and output_key.",
         )
+
+
+def _prompt_files(settings: Settings) -> Iterator[_Fault]:
+    for section, name in product(("default", "train", "validation"), PROMPT_FILES):
+        given = settings.at(key := f"data.{section}.{name}")
+        for path in given if isinstance(given, list) else [given]:
+            if not path or path.lower() == "none":
+                continue
+            try:
+                text = read_text(path)
+                if name == "prompt_file":
+                    pieces_of(text)
+            except UserError as error:
+                yield key, str(error), f"correct {path}, or give another text file."
 
 
 def _options(settings: Settings) -> Iterator[_Fault]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl_lite.data.cache import Cache, file_digest
+from nemo_rl_lite.data.cache import Cache, Released, file_digest
 from nemo_rl_lite.data.indexed import Sequences
 from nemo_rl_lite.data.rows import Part
 from nemo_rl_lite.data.sources import Source
@@ -40,13 +40,11 @@ class CorpusPart(Part):
         self._prefixes, self._length, self._seed = [source.prefix for source in sources], length, seed
         self._weights = list(weights) if weights and len(sources) > 1 else None
         name = self._prefixes, self._weights, length, seed
-        # Megatron's own key covers the paths but not the contents.
-        folder, facts = cache.entry(
-            ", ".join(self._prefixes),
-            name,
-            lambda: (name, [file_digest(file) for source in sources for file in source.files()]),
-            self._build,
-        )
+
+        def content() -> Any:  # Megatron's own key covers the paths but not the contents
+            return name, [file_digest(file) for source in sources for file in source.files()]
+
+        folder, facts = cache.entry(", ".join(self._prefixes), name, content, self._build, Released(name, content))
         super().__init__(folder, facts)
         self._windows = self._dataset(folder, facts["size"], fast=True)
         self.lengths = np.broadcast_to(length, len(self._windows))

@@ -1,36 +1,56 @@
 """From one row to its tokens: with a mask for SFT, and as a prompt for GRPO."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Collection
 from itertools import takewhile
 from operator import itemgetter
+from typing import Any
 
 from tokenizers import Encoding
 
-from nemo_rl_lite.data.masks import trained_spans
-from nemo_rl_lite.data.shapes import Message, Row
+from nemo_rl_lite.data.conversation import Writer
+from nemo_rl_lite.data.markers import BREAK
+from nemo_rl_lite.data.messages import reasoning_of
+from nemo_rl_lite.data.round_trip import OPT_OUT, RoundTrip
+from nemo_rl_lite.data.row import Message, Row
 from nemo_rl_lite.data.tokenizer import Tokenizer
+from nemo_rl_lite.data.turns import RESULTS, Turn
 from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.replies.reasoning import END_THINK, THINK
 
-_BODY = ("tool_calls", "reasoning_content", "reasoning", "thinking")
+_SPARE_TOKENS = 1000
+"""Beyond the limit, so that where a text was cut changes no token within it."""
 
 
 class Encoder:
-    """A row with nothing to train, or with no prompt, gives no tokens."""
+    """A row with nothing to train, or with no prompt, gives no tokens. What is done to a row goes into its remarks."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        max_length: int | None = None,
+        rows_hold_markers: bool | None = None,
+        leave_out: Collection[str] = (),
+    ) -> None:
+        """Of a row far over `max_length`, only enough is tokenised to show that it is."""
         self.tokenizer, self.template, self.backend = tokenizer, tokenizer.template, tokenizer.new_backend()
+        self.max_length, self.rows_hold_markers = max_length, rows_hold_markers
         trial = self.backend.encode("a")
         self.bos = trial.ids[: len(list(takewhile(bool, trial.special_tokens_mask)))]
         self.backend.post_processor = None  # it may trim white space from the offsets
+        self.writer = Writer(self.template) if self.template else None
+        self.round_trip = RoundTrip(self.backend, accepts_loss=OPT_OUT in leave_out)
 
     def prompt(self, row: Row) -> list[int]:
         if _is_blank(row.prompt):
             return []
-        if not self.template:
-            return self._with_bos(self._encode(self._raw(row, row.prompt)).ids)
-        return self._encode(self.template.render(self._messages(row), True, **row.variables)).ids
+        if not self.writer:
+            return self._with_bos(self._checked(self._raw(row, row.prompt), row).ids)
+        return self._checked(self.writer.prompt(self._turns(row, []), self._variables(row), row), row).ids
 
     def sample(self, row: Row) -> tuple[list[int], bytearray]:
+        if row.tokenised:
+            return self._as_given(row, *row.tokenised)
         if _is_blank(row.reply):
             return [], bytearray()
         tokens, spans = self._chat(row) if self.template and not row.is_text else self._plain(row)
@@ -40,20 +60,32 @@ class Encoder:
             mask[start:end] = b"\1" * (end - start)
         return tokens, mask
 
+    def _as_given(self, row: Row, tokens: list[int], mask: bytearray) -> tuple[list[int], bytearray]:
+        if row.reply and isinstance(row.reply, str):
+            text, decoded = ("".join(one.split()) for one in (row.reply, self.backend.decode(tokens, False)))
+            if text[:20] not in decoded:
+                row.remark("'input_ids' do not spell the row's 'text' in this tokenizer; they may be another's", True)
+        mask[:1] = bytes(len(mask[:1]))  # nothing predicts the first token
+        return tokens, mask
+
     def _chat(self, row: Row) -> tuple[list[int], list[tuple[int, int]]]:
-        assert self.template
-        reply = [{"role": "assistant", "content": row.reply}] if isinstance(row.reply, str) else row.reply
-        messages = self._messages(row, reply)
-        trained = [i for i in range(len(messages) - len(reply), len(messages)) if _is_trained(messages[i])]
-        if not trained or (isinstance(row.prompt, str) and _is_blank(row.prompt)):
+        assert self.writer
+        reply = row.reply
+        if isinstance(reply, str):
+            reasoning = {"reasoning_content": row.reasoning} if row.reasoning else {}
+            reply = [{"role": "assistant", "content": reply, **reasoning}]
+        if not any(map(_is_trained, reply)) or (isinstance(row.prompt, str) and _is_blank(row.prompt)):
             return [], []
-        text, spans = trained_spans(self.template, messages, trained, row.variables)
-        encoding = self._encode(text)
+        text, spans = self.writer.sample(self._turns(row, reply), self._variables(row), row)
+        encoding = self._checked(text, row)
         return encoding.ids, _token_spans(encoding, spans)
 
     def _plain(self, row: Row) -> tuple[list[int], list[tuple[int, int]]]:
         prompt, reply = self._raw(row, row.prompt), self._raw(row, row.reply)
-        encoding = self._encode(prompt + reply)
+        if row.reasoning:
+            opening = "" if prompt.rstrip().endswith(THINK) else f"{THINK}\n"
+            reply = f"{opening}{self._raw(row, row.reasoning)}\n{END_THINK}\n\n{reply}"
+        encoding = self._checked(prompt + reply, row)
         tokens, head = encoding.ids, self._encode(prompt).ids
         start = len(head)
         if tokens[:start] != head:  # a token spans the join, and sampling would start from `head`
@@ -69,37 +101,80 @@ class Encoder:
         whole = self._with_bos(tokens)
         return whole, [(start + len(whole) - len(tokens), len(whole))]
 
-    def _messages(self, row: Row, reply: list[Message] | None = None) -> list[Message]:
+    def _turns(self, row: Row, reply: list[Message]) -> list[Turn]:
         assert self.template
         if isinstance(row.prompt, str) and (marker := self.template.opening_marker_in(row.prompt)):
             raise UserError(
                 f"The prompt already holds {marker!r}, which opens the chat template, and would be templated twice. "
                 "Set policy.tokenizer.chat_template=none to use prompts as they are, or give the row as messages."
             )
-        messages = ([{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt) + (
-            reply or []
-        )
-        if row.system and messages[0]["role"] != "system":
-            return [{"role": "system", "content": row.system}, *messages]
-        return messages
+        prompt = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+        turns = [Turn(message, number) for number, message in enumerate(prompt, 1)]
+        turns += [Turn(message, number, _is_trained(message)) for number, message in enumerate(reply, len(turns) + 1)]
+        has_system = turns[0].role == "system"
+        if row.history:
+            earlier = [Turn(message, 1, bool(reply) and _is_trained(message)) for message in row.history]
+            turns[has_system:has_system] = earlier
+        if row.system and turns[0].role != "system":
+            turns.insert(0, Turn({"role": "system", "content": row.system}, 1))
+        elif row.system and row.system.strip() not in (own := turns[0].message["content"]):
+            joined = row.system if own.strip() in row.system else f"{row.system}\n\n{own}"
+            turns[0].message = turns[0].message | {"content": joined}
+            row.remark("the system prompt goes before the row's own system message", is_new=True)
+        for turn in turns:
+            turn.message = self._guarded(turn.message, row, is_result=turn.role in RESULTS)
+        return turns
+
+    def _variables(self, row: Row) -> dict[str, Any]:
+        if "tools" not in row.variables:
+            return row.variables
+        return row.variables | {"tools": self._guarded(row.variables["tools"], row)}
+
+    def _guarded(self, value: Any, row: Row, is_result: bool = False, is_raw: bool = False) -> Any:
+        """With what looks like a control token kept as text, unless rows may hold such tokens."""
+        found: set[str] = set()
+        markers = self.tokenizer.tags if is_result else self.tokenizer.control_tokens
+        if isinstance(value, dict) and len(value) == 2 and not markers.first_in(value["content"]):
+            return value
+        as_text = markers.as_text(value, found)
+        stays_token = not is_result and (is_raw if self.rows_hold_markers is None else self.rows_hold_markers)
+        for marker in found:
+            if stays_token:
+                row.remark(f"{marker} in a row is a control token (data.rows_hold_markers)")
+            elif is_result:
+                row.remark(f"{marker} in a tool's result stays text", is_new=True)
+            else:
+                row.remark(f"{marker} in a row stays text, unless data.rows_hold_markers=true", True, is_new=True)
+        return value if stays_token else as_text
 
     def _raw(self, row: Row, text: str | list[Message]) -> str:
-        if isinstance(text, list) or (not row.is_text and (row.system or row.variables)):
+        if isinstance(text, list) or (not row.is_text and (row.system or row.variables or row.history)):
             raise UserError(
                 "Messages, a system prompt and tools need a chat template, and there is none. "
                 "Set policy.tokenizer.chat_template to a Jinja file."
             )
-        return text
+        return self._guarded(text, row, is_raw=True)
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         return tokens if tokens[: len(self.bos)] == self.bos else self.bos + tokens
+
+    def _checked(self, text: str, row: Row) -> Encoding:
+        encoding = self._encode(text)
+        is_overlong = self.max_length and len(encoding) > self.max_length
+        self.round_trip.check(text[: encoding.offsets[-1][1]] if is_overlong else text, row)
+        return encoding
 
     def _encode(self, text: str) -> Encoding:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError(f"The text holds {text[error.start]!r}, which is half of a character.") from None
-        return self.backend.encode(text, add_special_tokens=False)
+        backend = self.tokenizer.mending_backend if BREAK in text else self.backend
+        enough = self.max_length + _SPARE_TOKENS if self.max_length else len(text)
+        size = 5 * enough  # characters; tokenising takes hundreds of bytes for each
+        while len(encoding := backend.encode(text[:size], add_special_tokens=False)) < enough and size < len(text):
+            size *= 2
+        return encoding
 
 
 def _is_blank(text: str | list[Message]) -> bool:
@@ -107,8 +182,9 @@ def _is_blank(text: str | list[Message]) -> bool:
 
 
 def _is_trained(message: Message) -> bool:
-    has_body = message["content"].strip() or any(message.get(key) for key in _BODY)
-    return message["role"] == "assistant" and bool(has_body) and message.get("weight") != 0
+    if message["role"] != "assistant" or message.get("weight") == 0:
+        return False
+    return bool(message["content"].strip() or message.get("tool_calls") or reasoning_of(message))
 
 
 def _token_spans(encoding: Encoding, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:

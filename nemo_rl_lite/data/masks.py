@@ -9,8 +9,9 @@ import re
 from functools import cache
 from typing import Any
 
-from nemo_rl_lite.data.shapes import Message
-from nemo_rl_lite.data.template import ChatTemplate, any_of, shared_start
+from nemo_rl_lite.data.markers import any_of
+from nemo_rl_lite.data.row import Message
+from nemo_rl_lite.data.template import ChatTemplate, shared_start
 from nemo_rl_lite.errors import UserError
 
 _MARKER = re.compile("\ufdd0(\\d+)\ufdd1")  # Unicode keeps these two out of all text, for uses like this
@@ -18,21 +19,22 @@ _INSIDE = re.compile(r"\s*+[^\s>]*+[\s>]\s*+(?=\S)")
 
 
 def trained_spans(
-    template: ChatTemplate, messages: list[Message], trained: list[int], variables: dict[str, Any]
+    template: ChatTemplate,
+    messages: list[Message],
+    trained: list[int],
+    variables: dict[str, Any],
+    for_generation: bool = False,
 ) -> tuple[str, list[tuple[int, int]]]:
     """The conversation's text, and where in it each of the `trained` messages starts and ends."""
-    text = template.render(messages, **variables)
+    text = template.render(messages, for_generation, **variables)
     marked = [_marked(message, index) for index, message in enumerate(messages)]
-    pieces = _MARKER.split(template.render(marked, **variables))
+    pieces = _MARKER.split(template.render(marked, for_generation, **variables))
     if "".join(pieces[::2]) != text:
         raise _refusal("what it writes around the messages depends on their exact text")
     places, position = {}, 0
     for piece, index in zip(pieces[::2], pieces[1::2], strict=False):
         position += len(piece)
         places[int(index)] = position
-    for index, message in enumerate(messages):
-        if index not in places and message["role"] in ("user", "tool", "ipython"):
-            raise UserError(f"The chat template leaves out message {index + 1}, whose role is {message['role']}.")
 
     spans = []
     for index in trained:
@@ -42,6 +44,9 @@ def trained_spans(
         if context := _context(marked, index):
             assert before is not None
             start += _lead_in(text, place, template.render(context, True, **variables), marked[before], before)
+        elif before is not None:  # a greeting, after a system message that may quote the header
+            rest = _MARKER.split(marked[before]["content"])[-1].rstrip()
+            place = start = start + len(shared_start(rest, text[start : start + len(rest)]))
         # Some generation prompts stop short of the header, and a greeting has none.
         header = template.reply_header
         if header.strip() and header not in text[place:start] and header in text[start : places.get(index, limit)]:
@@ -98,8 +103,6 @@ def _end(template: ChatTemplate, text: str, message: Message, start: int, place:
             "it writes no special token of this tokenizer after a reply, so the model could not learn to stop"
         )
     calls = message.get("tool_calls", [])
-    if any(text.find(call["function"]["name"], start, limit) < 0 for call in calls):
-        raise UserError("The chat template leaves out this row's tool calls.")
     if place is None and not calls and message["content"].strip():
         raise _refusal("it leaves out a reply")
     if place is not None and not start <= place <= limit:

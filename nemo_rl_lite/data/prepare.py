@@ -1,18 +1,23 @@
 """From a Plan to the rows of its run."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_lite.data import format_1
+from nemo_rl_lite.data.account import Account, account_of, never_met
 from nemo_rl_lite.data.build import Job, build_rows, progress_bar
-from nemo_rl_lite.data.cache import Cache, file_digest
+from nemo_rl_lite.data.cache import Cache, Released, digest, file_digest
 from nemo_rl_lite.data.checks import check_data
 from nemo_rl_lite.data.encoder import Encoder
-from nemo_rl_lite.data.readers import Record, load_hub_dataset, read_batches, read_file
+from nemo_rl_lite.data.folders import file_format
+from nemo_rl_lite.data.readers import load_hub_dataset, read_batches, read_file
+from nemo_rl_lite.data.records import Record
+from nemo_rl_lite.data.row import Remark
 from nemo_rl_lite.data.rows import Part, Rows, TokenisedPart
-from nemo_rl_lite.data.sources import Role, Source, file_format, sources_of
+from nemo_rl_lite.data.sources import Role, Source, sources_of
 from nemo_rl_lite.data.tokenizer import Tokenizer, load_tokenizer
 from nemo_rl_lite.errors import SettingsError, UserError
 from nemo_rl_lite.plan import Plan
@@ -23,14 +28,30 @@ class Prepared:
     tokenizer: Tokenizer
     train: Rows
     validation: Rows | None
+    accounts: dict[Role, list[Account]] = field(default_factory=dict)
+    """One for each source."""
+    other_warnings: list[str] = field(default_factory=list)
+
+    @property
+    def warnings(self) -> list[str]:
+        accounts = [account for accounts in self.accounts.values() for account in accounts]
+        of_sources = [f"{account.path}: {line}" for account in accounts for line in account.lines(are_warnings=True)]
+        of_tokenizer = [remark.text for remark in self.tokenizer.remarks if remark.is_warning]
+        return [*of_tokenizer, *of_sources, *self.other_warnings]
+
+    @property
+    def news(self) -> list[str]:
+        """Why the training rows are not those that a cache of format 1 holds."""
+        of_sources = [line for account in self.accounts.get("train", []) for line in account.news]
+        return [*(remark.text for remark in self.tokenizer.remarks if remark.is_new), *of_sources]
 
 
-def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = ()) -> Prepared:
+def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answer: bool = True) -> Prepared:
     """`tools` are the schemas of `env.tools`."""
     settings = plan.settings
     if mistakes := check_data(settings):
         raise SettingsError(mistakes)
-    loader = _Loader(plan, tools)
+    loader = _Loader(plan, tools, rewards_take_answer)
     parts = loader.parts("train")
     train, validation = Rows(parts), None
     if share := settings.data.train.split_validation_size:
@@ -41,21 +62,36 @@ def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = ()) -> Prepared:
         train = train.blend(settings.data.train.weights, settings.seed)
     if validation:  # a reward function gets the same arguments from both
         train.columns = validation.columns = train.columns | validation.columns
-    return Prepared(loader.tokenizer, train, validation)
+    return Prepared(loader.tokenizer, train, validation, loader.accounts, loader.warnings())
 
 
 class _Loader:
-    def __init__(self, plan: Plan, tools: Sequence[dict[str, Any]]) -> None:
+    def __init__(self, plan: Plan, tools: Sequence[dict[str, Any]], rewards_take_answer: bool) -> None:
         self.plan, self.settings, self.cache = plan, plan.settings, Cache(plan.settings.data)
         self.tokenizer = load_tokenizer(self.settings.policy.tokenizer, plan.model_name, self.cache, tools)
         self.options = self.settings.algorithm, plan.max_length, self.settings.data.overlong_rows == "cut"
+        self.rewards_take_answer = rewards_take_answer
+        self.accounts: dict[Role, list[Account]] = {"train": [], "validation": []}
 
     @cached_property
     def encoder(self) -> Encoder:
-        return Encoder(self.tokenizer)
+        data = self.settings.data
+        return Encoder(self.tokenizer, self.plan.max_length, data.rows_hold_markers, data.leave_out)
+
+    def warnings(self) -> list[str]:
+        unmet = never_met(self.settings.data.leave_out, [*self.accounts["train"], *self.accounts["validation"]])
+        return [
+            *(f"data.leave_out has {name!r}, which no row has" for name in unmet),
+            *(
+                f"the cache of {what} is of format 1, which may have lost parts of rows, and cannot be rebuilt here"
+                for what in self.cache.not_rebuilt
+            ),
+        ]
 
     def parts(self, role: Role) -> list[Part]:
-        sources = sources_of(self.settings, role)
+        sources = [
+            replace(one, rewards_take_answer=self.rewards_take_answer) for one in sources_of(self.settings, role)
+        ]
         parts: list[Part]
         if sources[0].kind == "megatron":
             from nemo_rl_lite.data.corpus import CorpusPart  # imports Megatron, which takes seconds
@@ -72,21 +108,50 @@ class _Loader:
         return parts
 
     def _tokenised(self, source: Source) -> Part:
-        recipe = self.tokenizer.identity, self.options, source.input_key, source.output_key, source.text_key
+        data, on_hub, split = self.settings.data, source.kind == "hub", source.split or source.role
+        old_recipe = format_1.recipe_of(source, self.tokenizer.identity_in_format_1, self.options)
+        texts = source.prompt, source.system_prompt
+        recipe = old_recipe, self.tokenizer.identity, texts, sorted(source.leave_out), data.rows_hold_markers
         dataset = cache(lambda: load_hub_dataset(source))
-        on_hub, split = source.kind == "hub", source.split or source.role
+
+        def sources(files: Callable[[], list[Path]]) -> tuple[Any, ...]:
+            if on_hub:  # the split may be a slice of these files
+                return split, [file_digest(Path(file["filename"])) for file in dataset().cache_files]
+            return ([(file_format(file), file_digest(file)) for file in files()],)
+
+        read: tuple[Any, ...] = ()
 
         def content() -> Any:
-            if on_hub:  # the split may be a slice of these files
-                return recipe, split, [file_digest(Path(file["filename"])) for file in dataset().cache_files]
-            return recipe, [(file_format(file), file_digest(file)) for file in source.files()]
+            nonlocal read
+            read = sources(source.files)
+            return recipe, source.has_own_rewards, source.rewards_take_answer, read, _on_files(source)
 
         def build(folder: Path) -> dict[str, Any]:
             job = Job(source, self.encoder, *self.options)
-            return build_rows(folder, job, _hub_records(source, dataset()) if on_hub else _file_records(source))
+            facts = build_rows(folder, job, _hub_records(source, dataset()) if on_hub else _file_records(source))
+            facts["remarks"] = [*((remark, None) for remark in _on_files(source)), *facts["remarks"]]
+            remarks = [*self.tokenizer.remarks, *(remark for remark, _ in facts["remarks"])]
+            is_as_released = not any(remark.is_new for remark in remarks)
+            return facts | {"identity": digest((old_recipe, *read)) if is_as_released else None}
 
-        name = recipe, source.path if on_hub else source.local, source.subset, split
-        return TokenisedPart(*self.cache.entry(source.path, name, content, build))
+        place = source.path if on_hub else source.local, source.subset, split
+        released = Released((old_recipe, *place), lambda: (old_recipe, *sources(lambda: format_1.files_of(source))))
+        has_new_settings = any(texts) or source.leave_out or data.rows_hold_markers is not None
+        folder, facts = self.cache.entry(
+            source.path, (recipe, *place), content, build, None if has_new_settings else released
+        )
+        files = [] if on_hub or self.cache.fast else source.files()
+        self.accounts[source.role].append(account_of(source.path, files, facts))
+        return TokenisedPart(folder, facts)
+
+
+def _on_files(source: Source) -> list[Remark]:
+    if source.kind == "hub":
+        return []
+    files, remarks = source.selection()
+    if files != format_1.files_of(source):
+        remarks.append(Remark("held-out files and second copies are not read", is_new=True))
+    return remarks
 
 
 def _file_records(source: Source) -> Iterator[Record]:

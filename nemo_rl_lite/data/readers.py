@@ -1,38 +1,22 @@
 """Turns files and hub datasets into records. No value's type is guessed, so "007" and "NA" stay what they are."""
 
 import bz2
-import csv
 import gzip
 import io
 import json
 import lzma
-import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
-from nemo_rl_lite.data.shapes import count_known_columns, no_shape
-from nemo_rl_lite.data.sources import Source, compression, file_format
+from nemo_rl_lite.data.folders import compression, file_format
+from nemo_rl_lite.data.json_files import read_json
+from nemo_rl_lite.data.records import MAX_ROW_SIZE, TOO_LARGE, Record
+from nemo_rl_lite.data.sources import Source
+from nemo_rl_lite.data.tables import read_table
 from nemo_rl_lite.errors import UserError
-
-MAX_ROW_SIZE = 8_000_000
-"""Characters; about two million tokens."""
-TOO_LARGE = f"The row has more than {MAX_ROW_SIZE:,} characters, which is the limit."
-_HEADER_SEARCH_LINES = 20
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
-
-
-class Record(NamedTuple):
-    place: str
-    """The file and line, for messages."""
-    values: dict[str, Any]
-    size: int
-    storage: str
-    """`json`; `csv`, where all is text; or `arrow`, which adds a null for each key that only other rows have."""
 
 
 def read_file(file: Path, source: Source, on_position: Callable[[int], None] = lambda _: None) -> Iterator[Record]:
@@ -103,7 +87,7 @@ def _records(stream: IO[bytes], file: Path, source: Source) -> Iterator[Record]:
         return
     # Bytes that are not UTF-8 are kept until their line is known.
     with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
-        yield from _read_table(text, file, source) if file_format(file) in (".csv", ".tsv") else _read_json(text, file)
+        yield from (read_table if file_format(file) in (".csv", ".tsv") else read_json)(text, file, source)
 
 
 def _read_arrow(stream: IO[bytes], file: Path) -> Iterator[Record]:
@@ -122,110 +106,3 @@ def _read_arrow(stream: IO[bytes], file: Path) -> Iterator[Record]:
         yield from read_batches(batches, file)
     except pyarrow.ArrowException as error:
         raise UserError(f"{file} cannot be read: {error}") from None
-
-
-def _checked(text: str, file: Path, first_line: int) -> str:
-    if not text.isascii() and (found := _UNDECODED_BYTE.search(text)):
-        line = first_line + text.count("\n", 0, found.start())
-        raise UserError(f"{file}, line {line}: The text is not UTF-8. Save the file as UTF-8.")
-    return text
-
-
-def _read_json(text: IO[str], file: Path) -> Iterator[Record]:
-    """Objects one after another or in an array, however they are spread over lines."""
-    decoder = json.JSONDecoder()
-    buffer, position, line, in_array = "", 0, 1, False
-
-    def read_more() -> bool:
-        nonlocal buffer, position
-        rest = buffer[position:]
-        more = _checked(text.read(max(len(rest), 1 << 18)), file, line + rest.count("\n"))
-        buffer, position = rest + more, 0
-        return bool(more)
-
-    while position < len(buffer) or read_more():
-        if buffer[position] == ("]" if in_array else "["):
-            in_array, end = not in_array, position + 1
-        elif (end := _BETWEEN_ROWS.match(buffer, position).end()) == position:  # type: ignore[union-attr]
-            try:
-                values, end = decoder.raw_decode(buffer, position)
-            except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
-                if cut_short and len(buffer) - position > MAX_ROW_SIZE:
-                    raise UserError(f"{file}, line {line}: {TOO_LARGE}") from None
-                fault = json.JSONDecodeError(error.msg, buffer[position:], error.pos - position)
-                if cut_short and read_more():
-                    continue
-                cause = f"{fault.msg.removesuffix(' at')} at line {line + fault.lineno - 1}, column {fault.colno}"
-                raise UserError(f"{file}, line {line}: The row is not valid JSON: {cause}.") from None
-            except (RecursionError, ValueError) as error:
-                raise UserError(f"{file}, line {line}: The row cannot be read: {error}.") from None
-            if end - position > MAX_ROW_SIZE:
-                raise UserError(f"{file}, line {line}: {TOO_LARGE}")
-            if not isinstance(values, dict):
-                raise UserError(f"{file}, line {line}: A row must be a JSON object, and this is {values!r:.60}.")
-            if any(value not in (None, "") for value in values.values()):
-                yield Record(f"{file}, line {line}", values, end - position, "json")
-        line += buffer.count("\n", position, end)
-        position = end
-    if in_array:
-        raise UserError(f"{file}, line {line}: The file ends before its array does; it may be cut short.")
-
-
-def _lines(text: IO[str], file: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
-        if len(line) > MAX_ROW_SIZE:
-            raise UserError(f"{file}, line {number}: {TOO_LARGE}")
-        yield _checked(line, file, number)
-
-
-def _read_table(text: IO[str], file: Path, source: Source) -> Iterator[Record]:
-    csv.field_size_limit(MAX_ROW_SIZE)
-    lines = _lines(text, file)
-    if not (first := list(islice(lines, _HEADER_SEARCH_LINES))):
-        return
-    skipped, delimiter, header = _find_header(first, file, source)
-    spaced = f"{delimiter} " in first[skipped]  # typed as `a, b`; otherwise a leading space belongs to the text
-    reader = csv.reader(chain(first[skipped + 1 :], lines), delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    while True:
-        place = f"{file}, line {skipped + reader.line_num + 2}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            cause = TOO_LARGE if "field limit" in str(error) else f"A quote is not closed or not doubled ({error})."
-            raise UserError(f"{place}: {cause}") from None
-        if not "".join(cells).strip(" \t,;") or [cell.strip("\ufeff ") for cell in cells[: len(header)]] == header:
-            continue  # a blank row, or the header again where files were joined
-        if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
-            raise UserError(
-                f"{place}: The row has {len(cells)} cells and the header has {len(header)}. "
-                f"A cell that holds {delimiter!r} or a line break must be in double quotes."
-            )
-        values = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-        yield Record(place, values, sum(map(len, cells)), "csv")
-
-
-def _find_header(lines: list[str], file: Path, source: Source) -> tuple[int, str, list[str]]:
-    """The first line, and the delimiter, that give most known column names. Lines above it are titles."""
-    candidates = [
-        (
-            index,
-            delimiter,
-            [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
-        )
-        for index, line in enumerate(lines)
-        for delimiter in ("\t,;|" if file_format(file) == ".tsv" else ",;\t|")
-    ]
-    index, delimiter, header = max(candidates, key=lambda candidate: count_known_columns(candidate[2], source))
-    top = next(cells for _, other, cells in candidates if other == delimiter)
-    # One known word under a full row of the same width is more likely a value than a header.
-    could_be_data = index > 0 and len(top) == len(header) > 1 and all(top)
-    if count_known_columns(header, source) < (2 if could_be_data else 1):
-        raise UserError(f"{file}, line 1: {no_shape(top, source)}")
-    while not header[-1]:
-        header.pop()
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise UserError(f"{file}, line {index + 1}: The header has the column {repeated[0]!r} twice.")
-    return index, delimiter, header

@@ -22,7 +22,8 @@ class Part:
     lengths: np.ndarray
 
     def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
-        self.identity = folder.name
+        self.identity: str = facts.get("identity") or folder.name
+        """Rows whose tokens are those of format 1 keep their identity from then, so that their runs resume."""
         self.columns: list[str] = facts["columns"]
         self.dropped: int = facts["dropped"]
         self.highest_token: int = facts["highest_token"]

@@ -4,17 +4,18 @@ import glob
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from nemo_rl_lite.data.folders import FORMATS, Selection, data_files, file_format, select
+from nemo_rl_lite.data.prompt_files import read_text
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.settings import Settings
 
-FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather")
-COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
-PER_PATH = ("subset", "split", "input_key", "output_key", "text_key")
-_SPLIT_WORDS = {"train": {"train"}, "validation": {"validation", "valid", "val", "dev", "eval"}, "test": {"test"}}
-_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}  # written by `datasets`
+KEYS = ("input_key", "output_key", "text_key")
+PROMPT_FILES = ("prompt_file", "system_prompt_file")
+PER_PATH = ("subset", "split", *KEYS, *PROMPT_FILES)
 
 type Role = Literal["train", "validation"]
 
@@ -28,6 +29,25 @@ class Source:
     input_key: str | None = None
     output_key: str | None = None
     text_key: str | None = None
+    prompt_file: str | None = None
+    system_prompt_file: str | None = None
+    leave_out: tuple[str, ...] = ()
+    has_own_rewards: bool = False
+    """Such a function may read any column."""
+    rewards_take_answer: bool = True
+
+    @cached_property
+    def keys(self) -> dict[str, str]:
+        """The columns that the settings name."""
+        return {setting: name for setting in KEYS if (name := getattr(self, setting))}
+
+    @cached_property
+    def prompt(self) -> str | None:
+        return self.prompt_file and read_text(self.prompt_file)
+
+    @cached_property
+    def system_prompt(self) -> str | None:
+        return self.system_prompt_file and read_text(self.system_prompt_file)
 
     @property
     def local(self) -> Path:
@@ -45,14 +65,32 @@ class Source:
         named_like_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.path) and not file_format(self.local)
         return "hub" if named_like_id and not self.local.parent.is_dir() else "files"
 
+    @property
+    def is_glob(self) -> bool:
+        return not os.path.exists(self.local) and bool(re.search(r"[*?\[]", self.path))
+
     def files(self) -> list[Path]:
+        return self.selection().files
+
+    def selection(self) -> Selection:
+        files = self.candidates()
+        if self.kind == "megatron" or files == [self.local]:
+            return Selection(files, [])
+        root = Path(os.path.commonpath([file.parent for file in files])) if self.is_glob else self.local
+        return select(root, files, self.role, self.split)
+
+    def candidates(self) -> list[Path]:
+        """Its files, of all splits."""
         if self.kind == "megatron":
             files = [Path(self.prefix + suffix) for suffix in (".bin", ".idx")]
         elif os.path.isdir(self.local):
-            return self._files_in_folder()
-        elif not os.path.exists(self.local) and re.search(r"[*?\[]", self.path):
+            names = glob.glob("**", root_dir=self.local, recursive=True)  # leaves out hidden files
+            if files := data_files([self.local / name for name in names]):
+                return files
+            raise UserError(f"The folder {self.local} has no file that ends in one of {', '.join(FORMATS)}.")
+        elif self.is_glob:
             matches = glob.glob(os.path.expanduser(self.path), recursive=True)
-            if files := _data_files([Path(match).absolute() for match in matches]):
+            if files := data_files([Path(match).absolute() for match in matches]):
                 return files
             raise UserError(f"No data file matches {self.path}.")
         else:
@@ -64,43 +102,19 @@ class Source:
             raise UserError(f"The name of {self.local} must end in one of {', '.join(FORMATS)}, to tell its format.")
         return files
 
-    def _files_in_folder(self) -> list[Path]:
-        names = glob.glob("**", root_dir=self.local, recursive=True)  # leaves out hidden files
-        files = _data_files([self.local / name for name in names])
-        if not files:
-            raise UserError(f"The folder {self.local} has no file that ends in one of {', '.join(FORMATS)}.")
-        words = {file: set(re.split(r"[^a-z]+", str(file.relative_to(self.local)).lower())) for file in files}
-        splits = [name for name, spellings in _SPLIT_WORDS.items() if any(spellings & w for w in words.values())]
-        if len(splits) < 2 and self.split is None:
-            return files
-        # Taking all of a folder with several splits would train on the test rows.
-        split = self.split or self.role
-        if chosen := [file for file in files if words[file] & _SPLIT_WORDS.get(split, {split.lower()})]:
-            return chosen
-        raise UserError(
-            f"No file in {self.local} is named for the split {split!r}; its splits are: {', '.join(splits) or 'none'}. "
-            f"Set data.{self.role}.split, or name the files."
-        )
-
 
 def sources_of(settings: Settings, role: Role) -> list[Source]:
     section = getattr(settings.data, role)
     paths = [section.data_path] if isinstance(section.data_path, str) else section.data_path or []
     given = {name: getattr(section, name) for name in PER_PATH}
-    return [
-        Source(role, path, **{name: value[i] if isinstance(value, list) else value for name, value in given.items()})
-        for i, path in enumerate(paths)
-    ]
-
-
-def compression(file: Path) -> str | None:
-    return file.suffix.lower() if file.suffix.lower() in COMPRESSIONS else None
-
-
-def file_format(file: Path) -> str | None:
-    suffix = (Path(file.stem) if compression(file) else file).suffix.lower()
-    return suffix if suffix in FORMATS else None
-
-
-def _data_files(paths: list[Path]) -> list[Path]:
-    return sorted(path for path in paths if file_format(path) and path.name not in _METADATA and not path.is_dir())
+    has_own_rewards = settings.algorithm != "sft" and any(":" in name for name in settings.env.rewards)
+    sources = []
+    for index, path in enumerate(paths):
+        own = {name: value[index] if isinstance(value, list) else value for name, value in given.items()}
+        for name in PROMPT_FILES:
+            file = own[name] or getattr(settings.data.default, name)
+            own[name] = None if not file or file.lower() == "none" else file
+        sources.append(
+            Source(role, path, **own, leave_out=tuple(settings.data.leave_out), has_own_rewards=has_own_rewards)
+        )
+    return sources

@@ -8,30 +8,51 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from nemo_rl_lite.data.shapes import Message
+from nemo_rl_lite.data.markers import BREAK, any_of, restored
+from nemo_rl_lite.data.messages import REASONING_KEYS
+from nemo_rl_lite.data.row import Message
 from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.replies.reasoning import END_THINK, TAGS, THINK
 
 _ASK, _REPLY, _AGAIN, _ARGUMENT, _RESULT = (f"trial{word}text" for word in ("ask", "reply", "again", "value", "result"))
+_SECOND, _THOUGHT, _TOOL_NAME = (f"trial{word}text" for word in ("second", "thought", "tool"))
 _TAG_OR_WORD = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+")
 _QUESTION = [{"role": "user", "content": _ASK}]
 _EXCHANGE = [*_QUESTION, {"role": "assistant", "content": _REPLY}]
 _FUNCTION = {"name": "look_up", "arguments": {"word": _ARGUMENT}}
-_CALL = {
+_CALL: Message = {
     "role": "assistant",
     "content": "",
     "tool_calls": [{"id": "call00001", "type": "function", "function": _FUNCTION}],
 }
+_OTHER_CALL = {"id": "call00002", "type": "function", "function": _FUNCTION | {"arguments": {"word": _SECOND}}}
+_TWO_CALLS = _CALL | {"tool_calls": [*_CALL["tool_calls"], _OTHER_CALL]}
 _CALL_RESULT = {"role": "tool", "name": "look_up", "tool_call_id": "call00001", "content": _RESULT}
+
+
+def trial_tool(name: str) -> dict[str, Any]:
+    properties = {"word": {"type": "string", "description": "A word"}}
+    parameters = {"type": "object", "properties": properties, "required": ["word"]}
+    return {"type": "function", "function": {"name": name, "description": "Looks it up", "parameters": parameters}}
 
 
 class ChatTemplate:
     def __init__(
-        self, texts: dict[str, str], variables: dict[str, Any], added_tokens: Collection[str], stops: Collection[str]
+        self,
+        texts: dict[str, str],
+        variables: dict[str, Any],
+        added_tokens: Collection[str],
+        stops: Collection[str],
+        name: str = "the tokenizer's",
     ) -> None:
         """`texts` has the `default` template and maybe one for `tool_use`. `stops` are the model's own stop tokens."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self._render, self._texts, self._stops = render_jinja_template, texts, stops
+        self.name, self.source = name, "\n".join(texts.values())
+        self.tools: list[dict[str, Any]] = variables.get("tools") or []
+        """Those of every row that has none of its own."""
+        self._unclosed_call: tuple[re.Pattern[str], str] | None = None
         # One clock, so that a row rendered twice at midnight has one date.
         self._variables = {"strftime_now": datetime.now().strftime, **variables}
         self._added = re.compile(any_of(added_tokens))
@@ -48,11 +69,10 @@ class ChatTemplate:
                 break
         else:
             self._empty_as_null = self._arguments_as_text = False
+        self._unclosed_call = self._find_unclosed_call()
 
     def render(self, messages: list[Message], for_generation: bool = False, **variables: Any) -> str:
-        text = self._texts.get(
-            "tool_use" if "tools" in self._variables | variables else "default", self._texts["default"]
-        )
+        text = self._texts.get("tool_use" if variables.get("tools", self.tools) else "default", self._texts["default"])
         if self._as_parts or self._empty_as_null or self._arguments_as_text:
             messages = [self._in_accepted_form(message) for message in messages]
         try:
@@ -62,7 +82,83 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can raise anything
             line = f" (line {error.lineno})" if hasattr(error, "lineno") else ""
             raise UserError(f"The chat template failed{line}: {error}") from None
-        return rendered
+        if self._unclosed_call:
+            pattern, closing = self._unclosed_call
+            rendered = pattern.sub(lambda found: found.group() + closing, rendered)
+        return restored(rendered.replace(ascii(BREAK)[1:-1], BREAK))  # as `tojson` or `repr` may escape it
+
+    @property
+    def closes_lone_calls(self) -> bool:
+        """If not, `render` closes them as the template closes two."""
+        return self._unclosed_call is None
+
+    @cached_property
+    def writes_calls(self) -> bool:
+        return _ARGUMENT in self._trial([*_QUESTION, _CALL])
+
+    @cached_property
+    def writes_parallel_calls(self) -> bool:
+        text = self._trial([*_QUESTION, _TWO_CALLS])
+        return _ARGUMENT in text and _SECOND in text
+
+    @cached_property
+    def writes_text_beside_calls(self) -> bool:
+        text = self._trial([*_QUESTION, _CALL | {"content": _REPLY}])
+        return _ARGUMENT in text and _REPLY in text
+
+    @cached_property
+    def writes_tools(self) -> bool:
+        return _TOOL_NAME in self._trial(_QUESTION, tools=[trial_tool(_TOOL_NAME)])
+
+    @cached_property
+    def reasoning_key(self) -> str | None:
+        """The field of a message from which it takes reasoning."""
+        for key, reply in product(REASONING_KEYS, (_EXCHANGE[-1], _CALL)):
+            if _THOUGHT in self._trial([*_QUESTION, reply | {key: _THOUGHT}]):
+                return key
+        return None
+
+    @cached_property
+    def reasoning_tag(self) -> str:
+        return next((tag for tag in TAGS if tag in self.source), THINK)
+
+    @cached_property
+    def is_harmony(self) -> bool:
+        return "<|channel|>final<|message|>" in self._after(_ASK, _EXCHANGE)
+
+    @cached_property
+    def doubles_reasoning(self) -> bool:
+        """Whether it puts an empty block of its own before reasoning that a reply's text holds."""
+        reply = {"role": "assistant", "content": THINK + _THOUGHT + END_THINK + _REPLY}
+        return self._after(_ASK, [*_QUESTION, reply]).count(END_THINK) > 1
+
+    @cached_property
+    def splits_on_tags(self) -> bool:
+        """Whether it looks for reasoning in a reply's text."""
+        content = THINK + _THOUGHT + END_THINK + _SECOND + END_THINK + _REPLY
+        turn = {"role": "assistant", "content": content}
+        return self._trial([*_QUESTION, turn, {"role": "user", "content": _AGAIN}, turn]).count(content) < 2
+
+    @cached_property
+    def markup(self) -> set[str]:
+        """The added tokens with which it lays out a plain conversation."""
+        text = self._trial([*_EXCHANGE, {"role": "user", "content": _AGAIN}], tools=None) + self.generation_prompt
+        return set(self._added.findall(text))
+
+    @cached_property
+    def opens_calls_with_a_token(self) -> bool:
+        """So that text can stand before them."""
+        plain, called = self._after(_ASK, _EXCHANGE), self.trial_call[1]
+        return bool(self._added.match(called.removeprefix(shared_start(plain, called)).lstrip()))
+
+    @cached_property
+    def trial_reply(self) -> tuple[str, str, str]:
+        """Reasoning, an answer, and the reply in which the template writes them."""
+        reply = _EXCHANGE[-1] | ({self.reasoning_key: _THOUGHT} if self.reasoning_key else {})
+        return _THOUGHT, _REPLY, self._after(_ASK, [*_QUESTION, reply])
+
+    def reads(self, name: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(name)}\b", self.source))
 
     @cached_property
     def ends_of_turn(self) -> list[str]:
@@ -129,10 +225,19 @@ class ChatTemplate:
         before = self.render(_QUESTION, True, bos_token="").partition(_ASK)[0].strip()
         return "".join(self._added.findall(before)[:1]), before.rpartition("\n")[2]
 
-    def _trial(self, messages: list[Message]) -> str:
+    def _find_unclosed_call(self) -> tuple[re.Pattern[str], str] | None:
+        """DeepSeek-V3's template writes what closes a turn's calls only after the second of them."""
+        lone, last = self._after(_ARGUMENT, [*_QUESTION, _CALL]), self._after(_SECOND, [*_QUESTION, _TWO_CALLS])
+        closing, between = last.removeprefix(lone), self._after(_ARGUMENT, [*_QUESTION, _TWO_CALLS]).removeprefix(lone)
+        tokens = [self._added.findall(text) for text in (lone, closing, between)]
+        if not last.startswith(lone) or not all(tokens):
+            return None
+        return re.compile(rf"{re.escape(tokens[0][-1])}(?!\s*(?:{any_of([tokens[1][0], tokens[2][0]])}))"), closing
+
+    def _trial(self, messages: list[Message], **variables: Any) -> str:
         """Nothing, if the template does not take such a conversation."""
         try:
-            return self.render(messages)
+            return self.render(messages, **variables)
         except UserError:
             return ""
 
@@ -159,11 +264,6 @@ def shared_start(one: str, other: str) -> str:
         if piece.start() < length < piece.end():
             return one[: piece.start()]
     return one[:length]
-
-
-def any_of(tokens: Collection[str]) -> str:
-    """A pattern for these tokens. Those that are only white space mark nothing."""
-    return "|".join(re.escape(token) for token in sorted(tokens, key=len, reverse=True) if token.strip()) or "(?!)"
 
 
 def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """The tokenizer with the template in use.
 
-`AutoTokenizer` has the last word on how a model's files are read, but importing it takes seconds. So it runs once
-for each tokenizer, and what it saves to the cache is opened with `tokenizers` alone from then on.
+Reading a model's files needs `AutoTokenizer`, and importing that takes seconds. So it runs once for each tokenizer, and
+what is saved to the cache is opened with `tokenizers` alone from then on.
 """
 
-import json
+import re
 import shutil
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
@@ -14,24 +14,36 @@ from typing import Any
 
 import tokenizers
 
-from nemo_rl_lite import families, hub
-from nemo_rl_lite.data.cache import FACTS, Cache, digest, file_digest
+from nemo_rl_lite import hub
+from nemo_rl_lite.data import tokenizer_files
+from nemo_rl_lite.data.cache import FACTS, Cache, Released, digest, file_digest
 from nemo_rl_lite.data.checks import given_template
+from nemo_rl_lite.data.markers import Markers, that_mends_breaks
+from nemo_rl_lite.data.round_trip import PROBES, first_loss
+from nemo_rl_lite.data.row import Remark
 from nemo_rl_lite.data.template import ChatTemplate
 from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.replies.reasoning import TAGS
 from nemo_rl_lite.settings import policy
 
 _FILES = ("*token*.*", "vocab.*", "merges.txt", "*.jinja", "*chat_templates/*.jinja", "config.json")
+_EXPORT = "export"
+_LOOKS_LIKE_A_TAG = re.compile(r"<.*>|\[.*\]")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
-        self._folder, self._facts = folder, facts
+    def __init__(self, folder: Path, facts: dict[str, Any], template_name: str = "the tokenizer's") -> None:
+        self._folder, self._facts, self._template_name = folder, facts, template_name
         self.identity: str = facts["identity"]
         """Covers all that decides a row's tokens and mask."""
         self.vocab_size: int = facts["vocab_size"]
         self.stop_token_ids = frozenset[int](facts["stop_token_ids"])
         self.eos_token_id: int | None = facts["eos_token_id"]
+        # An entry of format 1 has none of these.
+        self.identity_in_format_1: str = facts.get("identity_in_format_1", self.identity)
+        self.response_template: Any = facts.get("response_template")
+        self.remarks = [Remark(*remark) for remark in facts.get("remarks", [])]
+        self.ends_of_turn: list[str] = facts.get("ends", [])
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
@@ -45,7 +57,31 @@ class Tokenizer:
 
     @cached_property
     def template(self) -> ChatTemplate | None:
-        return ChatTemplate(**self._facts["template"]) if self._facts["template"] else None
+        return ChatTemplate(**self._facts["template"], name=self._template_name) if self._facts["template"] else None
+
+    @cached_property
+    def control_tokens(self) -> Markers:
+        """Those that lay out a conversation. Tags of reasoning and of the answer are a reply's own."""
+        added = self.backend.get_added_tokens_decoder()
+        tokens = {token.content for index, token in added.items() if token.special or index in self.stop_token_ids}
+        tokens |= set(filter(_LOOKS_LIKE_A_TAG.fullmatch, self.template.markup if self.template else ()))
+        own = {*TAGS, *TAGS.values(), "<|channel>", "<answer>", "</answer>"}
+        return Markers(tokens - own)
+
+    @cached_property
+    def tags(self) -> Markers:
+        """All that gives a conversation structure, none of which a tool's result may bring in."""
+        added = self.backend.get_added_tokens_decoder().values()
+        return Markers(
+            [token.content for token in added if token.special or _LOOKS_LIKE_A_TAG.fullmatch(token.content)]
+        )
+
+    @cached_property
+    def mending_backend(self) -> tokenizers.Tokenizer:
+        """For text in which `Markers` has broken some."""
+        backend = that_mends_breaks(self.backend)
+        backend.post_processor = None
+        return backend
 
     def decode(self, token_lists: Iterable[Sequence[int]], skip_special_tokens: bool) -> list[str]:
         return self.backend.decode_batch([list(tokens) for tokens in token_lists], skip_special_tokens)
@@ -53,9 +89,10 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         # A template that an earlier export left there would win over having none.
         (folder / "chat_template.jinja").unlink(missing_ok=True)
-        for name in (file.relative_to(self._folder) for file in self._folder.rglob("*.*") if file.name != FACTS):
+        source = self._folder / _EXPORT if (self._folder / _EXPORT).is_dir() else self._folder  # as in format 1
+        for name in (file.relative_to(source) for file in source.rglob("*.*") if file.name != FACTS):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self._folder / name, folder / name)  # not its permissions: the cache may be read-only
+            shutil.copyfile(source / name, folder / name)  # not its permissions: the cache may be read-only
 
 
 def load_tokenizer(
@@ -69,112 +106,96 @@ def load_tokenizer(
     name, template = settings.name or model_name, given_template(settings.chat_template)
     folder_of = cache(hub.small_files)
 
-    def content() -> Any:
+    def released_content() -> Any:
         files = sorted({file for pattern in _FILES for file in folder_of(name).glob(pattern) if file.is_file()})
         hashes = {file.name: file_digest(file) for file in files}
         return (
             hashes,
-            _model_stop_ids(folder_of(model_name)),
+            tokenizer_files.model_stop_ids(folder_of(model_name)),
             template,
             settings.chat_template_kwargs,
             version("transformers"),
         )
 
+    def content() -> Any:
+        own = folder_of(model_name) / "tokenizer.json"
+        return released_content(), name != model_name and own.is_file() and file_digest(own)
+
     def build(draft: Path) -> dict[str, Any]:
-        loaded = _auto_tokenizer(name, folder_of(name))
+        loaded = tokenizer_files.auto_tokenizer(name, folder_of(name))
+        backend = tokenizer_files.shipped_backend(loaded, folder_of(name))
+        if name != model_name:
+            tokenizer_files.check_against_model(backend, name, folder_of(model_name))
+        backend.save(str(draft / "tokenizer.json"), pretty=False)
         if template is not None:
             loaded.chat_template = template or None
-        loaded.save_pretrained(draft)
-        return _facts(loaded, settings.chat_template_kwargs, _model_stop_ids(folder_of(model_name)))
+        tokenizer_files.write_for_export(loaded, folder_of(name), template, draft / _EXPORT)
+        return _facts(loaded, backend, settings, tokenizer_files.model_stop_ids(folder_of(model_name)))
 
     names = [Path(given).absolute() if Path(given).is_dir() else given for given in (name, model_name)]
+    key = names, template, settings.chat_template_kwargs
+    folder, facts = store.entry(f"the tokenizer {name}", key, content, build, Released(key, released_content))
+    is_file = settings.chat_template and settings.chat_template != template
     return Tokenizer(
-        *store.entry(f"the tokenizer {name}", (names, template, settings.chat_template_kwargs), content, build)
+        folder, facts, str(settings.chat_template) if is_file else "the one in the settings" if template else f"that of {name}"
     )
 
 
-def _model_stop_ids(folder: Path) -> list[int]:
-    ids: list[int] = []
-    for file in (folder / "generation_config.json", folder / "config.json"):
-        try:
-            listed = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
-        except ValueError as error:
-            raise UserError(f"{file} is not valid JSON: {error}.") from None
-        ids += [listed] if isinstance(listed, int) else listed or []
-    return sorted(set(ids))
-
-
-def _names_own_code(folder: Path) -> bool:
-    file = folder / "tokenizer_config.json"
-    try:
-        classes = json.loads(file.read_bytes()).get("auto_map") if file.is_file() else None
-    except ValueError as error:
-        raise UserError(f"{file} is not valid JSON: {error}.") from None
-    return "AutoTokenizer" in classes if isinstance(classes, dict) else bool(classes)
-
-
-def _aliased_config(folder: Path) -> Any:
-    """For a type that it does not know, transformers takes a generic config, which fails on scaled RoPE."""
-    from transformers import CONFIG_MAPPING
-
-    file = folder / "config.json"
-    if not file.is_file() or json.loads(file.read_bytes()).get("model_type") not in families.ALIASES:
-        return None
-    config = families.read_config(file)
-    return CONFIG_MAPPING[config["model_type"]].from_dict(config)
-
-
-def _auto_tokenizer(name: str, folder: Path) -> Any:
-    from transformers import AutoTokenizer, logging
-
-    logging.set_verbosity_error()
-    fix = "Set policy.tokenizer.name to a hub id or folder that has a tokenizer.json."
-    # Without that code, transformers may guess how text is split into words, and give other tokens with no error.
-    if _names_own_code(folder) and not (folder / "tokenizer.json").is_file():
-        raise UserError(f"The tokenizer of {name} is defined by code in its repository, which is never run here. {fix}")
-    try:
-        loaded = AutoTokenizer.from_pretrained(folder, config=_aliased_config(folder), trust_remote_code=False)
-    except Exception as error:  # `tokenizers` raises plain exceptions
-        raise UserError(
-            f"The tokenizer of {name} cannot be loaded: {' '.join(str(error).split()):.300} {fix}"
-        ) from None
-    # With no files to read, some classes make up a vocabulary of their special tokens.
-    if not hasattr(loaded, "backend_tokenizer") or len(loaded) <= len(loaded.added_tokens_decoder):
-        raise UserError(f"{name} has no tokenizer. {fix}")
-    return loaded
-
-
-def _facts(loaded: Any, variables: dict[str, Any], model_stop_ids: list[int]) -> dict[str, Any]:
-    backend = loaded.backend_tokenizer
+def _facts(
+    loaded: Any, backend: tokenizers.Tokenizer, settings: policy.Tokenizer, model_stops: list[int]
+) -> dict[str, Any]:
+    variables = settings.chat_template_kwargs
     texts = {"default": loaded.chat_template} if isinstance(loaded.chat_template, str) else loaded.chat_template
     if texts and "default" not in texts:
         raise UserError(
             f"The tokenizer has the templates {list(texts)} and no default. Set policy.tokenizer.chat_template."
         )
-    for variable in variables:
+    for variable in variables.keys() - {"tools"}:
         if not any(variable in text for text in (texts or {}).values()):
-            if variable == "tools":
-                raise UserError(
-                    "There are tools, and no chat template here shows any. Set policy.tokenizer.chat_template."
-                )
             raise UserError(
                 f"policy.tokenizer.chat_template_kwargs has {variable!r}, which no chat template here reads."
             )
-    stop_ids = {*model_stop_ids, loaded.eos_token_id} - {None}
-    template, ends = None, []
+    eos = backend.token_to_id(loaded.eos_token) if loaded.eos_token else None
+    stop_ids = {*model_stops, eos} - {None}
+    template, chat = None, None
     if texts:
         added = {index: token.content for index, token in sorted(backend.get_added_tokens_decoder().items())}
+        names = {name: token for name, token in loaded.special_tokens_map.items() if token in added.values()}
         template = {
             "texts": texts,
-            "variables": loaded.special_tokens_map | variables,
+            "variables": names | variables,
             "added_tokens": list(added.values()),
             "stops": [token for index, token in added.items() if index in stop_ids],
         }
-        ends = ChatTemplate(**template).ends_of_turn
+        chat = ChatTemplate(**template)
+    if "tools" in variables and not (chat and (chat.reads("tools") or chat.writes_calls)):
+        raise UserError("There are tools, and no chat template here shows any. Set policy.tokenizer.chat_template.")
+    ends = chat.ends_of_turn if chat else []
+    stops = [*ends[:1], *(chat.ends_of_call[:1] if chat and chat.writes_calls else [])]
+    loaded_variables = texts and loaded.special_tokens_map | variables
     return {
-        "identity": digest(backend.to_str(), loaded.eos_token_id, texts, template and template["variables"], ends),
+        "identity": digest(backend.to_str(), eos, texts, template and template["variables"], ends),
+        "identity_in_format_1": digest(
+            loaded.backend_tokenizer.to_str(), loaded.eos_token_id, texts, loaded_variables or None, ends
+        ),
         "vocab_size": max(backend.get_vocab().values()) + 1,
-        "stop_token_ids": sorted(stop_ids | {backend.token_to_id(token) for token in ends[:1]}),
-        "eos_token_id": loaded.eos_token_id,
+        "stop_token_ids": sorted(stop_ids | {backend.token_to_id(token) for token in stops}),
+        "eos_token_id": eos,
+        "ends": ends,
         "template": template,
+        "response_template": getattr(loaded, "response_template", None),
+        "remarks": _remarks(loaded, backend),
     }
+
+
+def _remarks(loaded: Any, backend: tokenizers.Tokenizer) -> list[Remark]:
+    remarks = []
+    if probe := tokenizer_files.disagreement(backend, loaded.backend_tokenizer):
+        text = (
+            f"the tokenizer follows its tokenizer.json, though transformers {version('transformers')} reads it as "
+            f"{type(loaded).__name__} and gives other tokens for {probe!r:.50}"
+        )
+        remarks.append(Remark(text, True, is_new=True))
+    if loss := next(filter(None, (first_loss(backend, probe) for probe in PROBES)), None):
+        remarks.append(Remark(f"the tokenizer loses text, so each row is checked: {loss}", True))
+    return remarks

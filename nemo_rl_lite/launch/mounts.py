@@ -43,6 +43,8 @@ def _named_paths(plan: Plan) -> Iterator[Path]:
     for function in (*settings.env.rewards, *settings.env.tools):
         if (file := function.rpartition(":")[0]).endswith(".py"):
             yield from (Path(file).parent, Path(file))
+    for source in sources_of(settings, "train") + sources_of(settings, "validation"):
+        yield from (Path(file).expanduser() for file in (source.prompt_file, source.system_prompt_file) if file)
     yield from _data_paths(settings)
 
 

@@ -59,10 +59,10 @@ def check_model(settings: Settings, model: Architecture) -> Iterator[Mistake]:
 def check_sizes(plan: Plan) -> Iterator[Mistake]:
     """Against what the Plan has resolved."""
     policy = plan.settings.policy
-    if plan.max_new_tokens >= plan.max_length:
-        key, rule = "policy.generation.max_new_tokens", f"It leaves no prompt within {plan.max_length} tokens in all."
-        fix = f"policy.max_total_sequence_length={2 * plan.max_new_tokens}, or {key}={plan.max_length // 2}"
-        yield Mistake(key, plan.max_new_tokens, rule, fix)
+    # With the total length left to its default, a longer completion would be cut short unasked.
+    if (wanted := policy.generation.max_new_tokens or 0) > plan.max_length and not policy.max_total_sequence_length:
+        key, rule = "policy.generation.max_new_tokens", f"It is more than the {plan.max_length} tokens allowed in all."
+        yield Mistake(key, wanted, rule, f"policy.max_total_sequence_length={wanted}, or {key}={plan.max_length}")
     if (budget := policy.sequence_packing.train_mb_tokens) and budget < plan.padding.microbatch_multiple:
         key, multiple = "policy.sequence_packing.train_mb_tokens", plan.padding.microbatch_multiple
         yield Mistake(key, budget, f"In this layout a microbatch is a multiple of {multiple}.", f"{key}={multiple}")

@@ -9,12 +9,15 @@ from pydantic import ValidationError
 
 from nemo_rl_lite.errors import Mistake
 from nemo_rl_lite.settings import Settings, leaves
+from nemo_rl_lite.settings.data import as_one_source
 
 
 def parse_settings(given: Mapping[str, Any]) -> tuple[Settings, list[Mistake]]:
     """A wrong value gives way to its default, so that the other checks can still run."""
     given, fields = copy.deepcopy(dict(given)), leaves()
     mistakes: dict[str, Mistake] = {}
+    if isinstance(data := given.get("data"), dict):
+        data |= {role: as_one_source(data[role]) for role in ("train", "validation") if role in data}
     while True:
         try:
             return Settings.model_validate(given), list(mistakes.values())

@@ -51,6 +51,10 @@ def check_columns(name: str, reward: Callable[..., Any], columns: Collection[str
             raise UserError(f"The reward {name} needs the column {parameter.name!r}, and the data has {has}.")
 
 
+def takes(name: str, column: str) -> bool:
+    return column in inspect.signature(load(name)).parameters
+
+
 def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

@@ -9,7 +9,7 @@ from pydantic import Field
 from nemo_rl_lite.settings.cluster import Cluster
 from nemo_rl_lite.settings.data import Data
 from nemo_rl_lite.settings.policy import Megatron, Policy
-from nemo_rl_lite.settings.section import QUOTED, Count, CountOrZero, Positive, PositiveOrZero, Section
+from nemo_rl_lite.settings.section import QUOTED, Count, CountOrZero, Home, Positive, PositiveOrZero, Section
 
 
 class Loop(Section):
@@ -80,11 +80,11 @@ class LossFn(Section):
 
 
 class Env(Section):
-    rewards: Annotated[list[str], Field(min_length=1)] = ["math"]
+    rewards: Annotated[list[Home], Field(min_length=1)] = ["math"]
     """Each is `math`, `exact_match`, `format`, `length`, `package.module:function` or `file.py:function`."""
     reward_weights: list[float] | None = None
     """One weight for each reward. Unset: 1 each."""
-    tools: list[str] = []
+    tools: list[Home] = []
     """Python functions that the model may call, named like rewards."""
     timeout_seconds: Positive = 30.0
     """The longest that one call of a reward or a tool may take."""
@@ -152,7 +152,7 @@ class Logger(Section):
 class Settings(Section):
     algorithm: Literal["sft", "grpo"] = "grpo"
     """Chosen through the `algorithm` config group."""
-    output_dir: Annotated[str, Field(min_length=1)] = "outputs/run"
+    output_dir: Annotated[Home, Field(min_length=1)] = "outputs/run"
     """Where the run's files go. A recipe's default is `outputs/` and its name."""
     dry_run: bool = False
     """Check everything, prepare the data and print the plan; load no weights and start nothing."""

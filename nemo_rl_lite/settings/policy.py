@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from nemo_rl_lite.settings.section import Count, CountOrZero, Positive, PositiveOrZero, Section
+from nemo_rl_lite.settings.section import Count, CountOrZero, Home, Positive, PositiveOrZero, Section
 
 
 class Optimizer(Section):
@@ -79,7 +79,7 @@ class Megatron(Section):
 
 
 class Tokenizer(Section):
-    name: str | None = None
+    name: Home | None = None
     """A folder or a hub id, which may end in `@revision`. Unset: the model's."""
     chat_template: str | None = None
     """A Jinja file, the template's text, or `none` for raw prompts. Unset: the tokenizer's."""
@@ -89,7 +89,7 @@ class Tokenizer(Section):
 
 class Generation(Section):
     max_new_tokens: Count | None = None
-    """The longest completion. Unset: what the prompt leaves of `max_total_sequence_length`."""
+    """The longest completion. Unset, or as large as `max_total_sequence_length`: what the prompt leaves of that."""
     temperature: Positive = 1.0
     """Divides the logits, in sampling and in training alike. For greedy sampling set `top_k=1`."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -137,7 +137,7 @@ class Kernels(Section):
 
 
 class Policy(Section):
-    model_name: str | None = None
+    model_name: Home | None = None
     """Required: a folder or a hub id, which may end in `@revision`, of a Llama, Qwen2, Qwen3, Mistral, Qwen3-MoE,
     DeepSeek-V3, Kimi-K2 or gpt-oss model."""
     precision: Literal["float32", "bfloat16"] | None = None

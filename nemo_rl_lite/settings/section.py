@@ -1,8 +1,9 @@
 """What all groups of settings share."""
 
+import os
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
 
 
@@ -16,6 +17,8 @@ Count = Annotated[int, Field(ge=1)]
 CountOrZero = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 PositiveOrZero = Annotated[float, Field(ge=0)]
+Home = Annotated[str, AfterValidator(os.path.expanduser)]
+"""A path. No shell expands the `~` of one in a recipe."""
 QUOTED = BeforeValidator(_quoted)
 
 

@@ -1,13 +1,13 @@
 """`output_dir` belongs to one run. This says which, and refuses any other."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from nemo_rl_lite import files, hub
@@ -15,6 +15,7 @@ from nemo_rl_lite.data.prepare import Prepared
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.plan import Plan
 from nemo_rl_lite.settings import MAY_CHANGE_ON_RESUME, is_under, leaves
+from nemo_rl_lite.settings.recipe_text import as_recipe
 from nemo_rl_lite.tracking import lines
 
 FORMAT = 1
@@ -66,7 +67,13 @@ class Record:
     def is_finished(self) -> bool:
         return self.finished_steps >= self._read("plan.json")["steps"]
 
-    def check(self, identity: dict[str, Any], stored: dict[str, Any] | None = None) -> None:
+    def check(
+        self,
+        identity: dict[str, Any],
+        stored: dict[str, Any] | None = None,
+        data: Prepared | None = None,
+        takes_new_tokens: bool = False,
+    ) -> None:
         """Holds it against a checkpoint's, or else against that of the run whose steps are logged here."""
         if stored is None and not self.has_started:
             return
@@ -76,12 +83,16 @@ class Record:
         changes = [
             f"  {key}" if key in (MODEL, ROWS) else f"  {key} was {before}, and is now {now}"
             for key, now in identity.items()
-            if now != (before := stored.get(key, defaults.get(key)))
+            if now != (before := stored.get(key, defaults.get(key))) and not (key == ROWS and takes_new_tokens)
         ]
+        if changes == [f"  {ROWS}"] and data and data.news and "sources" not in self._read("plan.json"):
+            raise UserError(self._tokens_changed(data.news))
         if changes:
             if f"  {MODEL}" in changes and (started_from := self._read("plan.json").get("model")):
                 changes[changes.index(f"  {MODEL}")] += f" was {started_from}"
             advice = "Undo that to resume it, or set another output_dir for a new run."
+            if changes == [f"  {ROWS}"]:
+                advice += " To go on with the new rows, set data.resume_with_new_tokens=true."
             raise UserError("\n".join([f"{self.folder} holds another run. What changed:", *changes, advice]))
 
     def with_stored_sizes(self, plan: Plan) -> Plan:
@@ -101,7 +112,7 @@ class Record:
     def write_plan(self, plan: Plan, data: Prepared, facts: dict[str, Any]) -> None:
         settings = plan.settings.model_dump()
         settings["policy"]["make_sequence_length_divisible_by"] = plan.padding.divisor
-        files.write_text(self.folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        files.write_text(self.folder / "config.yaml", as_recipe(settings))
         described = {"format": FORMAT, "model": hub.pinned(plan.model_name), **facts, "sized_for": _sized_for(plan)}
         files.write_text(self.folder / "plan.json", json.dumps(described, indent=2))
         rows = (preview_row(plan, data, row) for row in range(min(PREVIEW_ROWS, len(data.train))))
@@ -110,6 +121,16 @@ class Record:
     def write_run(self, identity: dict[str, Any], finished_steps: int = 0) -> None:
         run = {"format": FORMAT, "identity": identity, "finished_steps": finished_steps}
         files.write_text(self.folder / "run.json", json.dumps(run, indent=2))
+
+    def _tokens_changed(self, reasons: list[str]) -> str:
+        return "\n".join(
+            [
+                f"An earlier release began the run in {self.folder}, and its training rows now give other tokens:",
+                *(f"  {reason}" for reason in reasons),
+                "To go on with the new tokens, set data.resume_with_new_tokens=true. To keep the model as it is, run",
+                f"    nemo-rl-lite export {shlex.quote(str(self.folder / 'checkpoints'))}/step_N FOLDER",
+            ]
+        )
 
     def _read(self, name: str) -> dict[str, Any]:
         file = self.folder / name

@@ -1,12 +1,15 @@
 """The Plan, as `plan.json` holds it and as the user reads it."""
 
+from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rich.text import Text
 
 from nemo_rl_lite.batching import deal
+from nemo_rl_lite.data.folders import listed
 from nemo_rl_lite.data.prepare import Prepared
 from nemo_rl_lite.packing import families, microbatch_length, segment_lengths, to_segments
 from nemo_rl_lite.plan import Plan
@@ -46,6 +49,7 @@ def plan_facts(plan: Plan, data: Prepared) -> dict[str, Any]:
         "dropped_rows": data.train.dropped,
         "validation_rows": len(data.validation or ()),
         "dropped_validation_rows": data.validation.dropped if data.validation else 0,
+        "sources": {role: [one.as_json() for one in accounts] for role, accounts in data.accounts.items()},
         "padding_share": _padding_share(plan, data),
         "memory_bytes": {"training": training_bytes(plan), "sampling": sampling_bytes(plan)},
         "host_memory_bytes": node_bytes(plan),
@@ -65,7 +69,8 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
         "Model": f"{plan.model_name}: {plan.model.parameters / 1e6:,.0f}M parameters in {plan.precision}, {kernels}",
         "Layout": f"{layout.world_size} x {plan.device} = {layout}",
         "Data": f"{facts['train_rows']:,} rows to train{held_out}; {dropped:,} dropped "
-        f"(limit {plan.max_length:,} tokens)",
+        f"(limit {plan.max_length:,} tokens)"
+        + "".join(f"\n{'':9}{line}" for line in _source_lines(facts["sources"], settings.algorithm)),
         "Steps": f"{settings.algorithm}, {facts['steps']:,} x {batch}, "
         f"microbatches of {plan.microbatch_tokens:,} tokens",
         "Padding": f"sequences to {padding.divisor}{given} = {layout.divisor_derivation}; microbatches to "
@@ -95,6 +100,20 @@ def first_row(plan: Plan, data: Prepared) -> Text:
         text = printable(data.tokenizer.decode([[token for token, _ in run]], skip_special_tokens=False)[0])
         shown.append(f"⟦{text}⟧" if trained else text, "bold green" if trained else "")
     return shown
+
+
+def _source_lines(sources: dict[str, list[dict[str, Any]]], algorithm: str) -> Iterator[str]:
+    others = "not used" if algorithm == "sft" else "not used in the prompt, and given to the rewards"
+    for role, accounts in sources.items():
+        for account in accounts:
+            files = [Path(file) for file in account["files"]]
+            is_whole = [file.name for file in files] in ([], [Path(account["path"]).name])
+            read = "" if is_whole else f", read: {listed([Path(*file.parts[-2:]) for file in files])}"
+            yield f"{role}: {account['path']}{read}"
+            if account["used_columns"]:
+                unused = f"; {others}: {', '.join(account['unused_columns'])}" if account["unused_columns"] else ""
+                yield f"  columns used: {', '.join(account['used_columns'])}{unused}"
+            yield from (f"  {note}" for note in account["notes"])
 
 
 def _kernels(plan: Plan) -> str:

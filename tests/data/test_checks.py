@@ -32,7 +32,7 @@ FILE = "data/a.jsonl"
         (FILE, {"weights": [1, 2]}, "data.train.weights", "one value for each"),
         (FILE, {"input_key": ["a", "b"]}, "data.train.input_key", "one value for each"),
         (FILE, {"subset": "main"}, "data.train.subset", "no effect"),
-        ("data/*.jsonl", {"split": "test"}, "data.train.split", "no effect"),
+        ("data/*.jsonl", {"split": "test"}, "data.train.data_path", "named for the split"),
         (FILE, {"split": "test"}, "data.train.split", "no effect"),
         (FILE, {"text_key": "a", "input_key": "b"}, "data.train.text_key", "not both"),
         (FILE, {"data": {"validation": {"split": "test"}}}, "data.validation.split", "no effect"),

@@ -85,7 +85,7 @@ def random_conversation(rng):
     pieces = ["the", " weather", "Paris", " ", "\n", "\n\n", "é", "🙂", "<", ">", "1", "assistant", "\u2028", "{{ x }}"]
     pieces += ["<|im_end|>", "<|im_start|>assistant\n", "<think>", "</think>"]  # a message may quote the markup
 
-    def words(least=1):
+    def words(least=1, pieces=pieces):
         text = "".join(rng.choices(pieces, k=rng.randint(least, 6)))
         return text if text.strip() or not least else "x"
 
@@ -95,16 +95,18 @@ def random_conversation(rng):
         messages += [user(words(0)) for _ in range(rng.choice([1, 1, 2]))]
         for _ in range(rng.choice([0, 0, 1, 2])):
             calls = [call("weather", {"city": words()}) for _ in range(rng.randint(1, 2))]
-            messages += [assistant(words(0), tool_calls=calls), *(result(words(0)) for _ in calls)]
+            messages += [assistant(words(0), tool_calls=calls), *(result(words(0, pieces[:-4])) for _ in calls)]
         messages += [assistant(words(), reasoning_content=words(0)) for _ in range(rng.choice([1, 1, 1, 2]))]
-    return messages + [user(words())] * (rng.random() < 0.2)
+    # After a further question the template drops the last reply's reasoning, which is trained all the same.
+    return messages + [user(words()), assistant(words()), user(words())] * (rng.random() < 0.2)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_random_conversations_get_the_mask_that_generation_tags_give(load_rows, reference, seed):
     rng = random.Random(seed)
     conversations = [random_conversation(rng) for _ in range(300)]
-    got = preview(load_rows([{"messages": messages, "tools": TOOLS} for messages in conversations]).train)
+    rows = [{"messages": messages, "tools": TOOLS} for messages in conversations]
+    got = preview(load_rows(rows, data={"rows_hold_markers": True}).train)
     for messages, (tokens, mask) in zip(conversations, got, strict=True):
         tagged = reference.apply_chat_template(
             messages, TOOLS, chat_template=TAGGED_TEMPLATE, return_assistant_tokens_mask=True
@@ -147,6 +149,7 @@ def test_a_turn_of_weight_zero_is_not_trained(load_rows):
 )
 def test_a_template_that_cannot_be_masked_is_refused(load_rows, body, cause):
     messages = [user("a"), assistant("b"), user("c"), assistant("", tool_calls=[call("weather", {})]), result("d")]
+    messages = messages[:2] if "cannot be masked" in cause else messages
     template = "{% for m in messages %}" + body + "{% endfor %}"
     with pytest.raises(UserError, match=cause):
         load_rows([{"messages": messages}], tokenizer={"chat_template": template})

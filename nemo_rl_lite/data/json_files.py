@@ -1,0 +1,70 @@
+"""Reads JSON and JSON Lines files, in bounded memory."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from nemo_rl_lite.data.cells import Decimal
+from nemo_rl_lite.data.json_layouts import AS_LINES, rows_within
+from nemo_rl_lite.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, checked
+from nemo_rl_lite.data.sources import Source
+from nemo_rl_lite.errors import UserError
+
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+
+
+def read_json(text: IO[str], file: Path, source: Source) -> Iterator[Record]:
+    may_be_tables = True
+    for line, values, size in _json_objects(text, file):
+        try:
+            rows = rows_within(values, source) if may_be_tables else None
+        except UserError as error:
+            raise UserError(f"{file}, line {line}: {error}") from None
+        may_be_tables = rows is not None
+        for number, row in enumerate([values] if rows is None else rows, 1):
+            if any(value not in (None, "") for value in row.values()):
+                place = f"{file}, line {line}" if rows is None else f"{file}, row {number}"
+                yield Record(place, row, size // len(rows or [row]), "json")
+
+
+def _json_objects(text: IO[str], file: Path) -> Iterator[tuple[int, dict[str, Any], int]]:
+    """One after another or in an array, however they are spread over lines. Each with its line and its size."""
+    decoder = json.JSONDecoder(parse_float=Decimal)
+    too_large = f"{TOO_LARGE} If it is one object around all rows: {AS_LINES}"
+    buffer, position, line, in_array = "", 0, 1, False
+
+    def read_more() -> bool:
+        nonlocal buffer, position
+        rest = buffer[position:]
+        more = checked(text.read(max(len(rest), 1 << 18)), file, line + rest.count("\n"))
+        buffer, position = rest + more, 0
+        return bool(more)
+
+    while position < len(buffer) or read_more():
+        if buffer[position] == ("]" if in_array else "["):
+            in_array, end = not in_array, position + 1
+        elif (end := _BETWEEN_ROWS.match(buffer, position).end()) == position:  # type: ignore[union-attr]
+            try:
+                values, end = decoder.raw_decode(buffer, position)
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
+                if cut_short and len(buffer) - position > MAX_ROW_SIZE:
+                    raise UserError(f"{file}, line {line}: {too_large}") from None
+                fault = json.JSONDecodeError(error.msg, buffer[position:], error.pos - position)
+                if cut_short and read_more():
+                    continue
+                cause = f"{fault.msg.removesuffix(' at')} at line {line + fault.lineno - 1}, column {fault.colno}"
+                raise UserError(f"{file}, line {line}: The row is not valid JSON: {cause}.") from None
+            except (RecursionError, ValueError) as error:
+                raise UserError(f"{file}, line {line}: The row cannot be read: {error}.") from None
+            if end - position > MAX_ROW_SIZE:
+                raise UserError(f"{file}, line {line}: {too_large}")
+            if not isinstance(values, dict):
+                raise UserError(f"{file}, line {line}: A row must be a JSON object, and this is {values!r:.60}.")
+            yield line, values, end - position
+        line += buffer.count("\n", position, end)
+        position = end
+    if in_array:
+        raise UserError(f"{file}, line {line}: The file ends before its array does; it may be cut short.")

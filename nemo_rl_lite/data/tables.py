@@ -1,0 +1,109 @@
+"""Reads CSV and TSV files, as spreadsheets and scripts save them."""
+
+import csv
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO
+
+from nemo_rl_lite.data.folders import file_format
+from nemo_rl_lite.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, checked
+from nemo_rl_lite.data.shapes import count_known_columns, no_shape
+from nemo_rl_lite.data.sources import Source
+from nemo_rl_lite.errors import UserError
+
+_HEADER_SEARCH_LINES = 20
+
+
+def _lines(text: IO[str], file: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
+        if len(line) > MAX_ROW_SIZE:
+            raise UserError(f"{file}, line {number}: {TOO_LARGE}")
+        yield checked(line, file, number)
+
+
+def read_table(text: IO[str], file: Path, source: Source) -> Iterator[Record]:
+    csv.field_size_limit(MAX_ROW_SIZE)
+    lines = _lines(text, file)
+    if not (first := list(islice(lines, _HEADER_SEARCH_LINES))):
+        return
+    skipped, delimiter, header = _find_header(first, file, source)
+    spaced = f"{delimiter} " in first[skipped]  # typed as `a, b`; otherwise a leading space belongs to the text
+    rows, number = _TableRows(chain(first[skipped + 1 :], lines), delimiter, spaced, len(header)), skipped + 2
+    while True:
+        place = f"{file}, line {number}"
+        try:
+            cells, line_count = rows.take()
+        except StopIteration:
+            return
+        except csv.Error as error:
+            cause = TOO_LARGE if "field limit" in str(error) else f"A quote is not closed or not doubled ({error})."
+            raise UserError(f"{place}: {cause}") from None
+        number += line_count
+        if not "".join(cells).strip(" \t,;") or [cell.strip("\ufeff ") for cell in cells[: len(header)]] == header:
+            continue  # a blank row, or the header again where files were joined
+        if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
+            raise UserError(
+                f"{place}: The row has {len(cells)} cells and the header has {len(header)}. "
+                f"A cell that holds {delimiter!r} or a line break must be in double quotes."
+            )
+        values = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        yield Record(place, values, sum(map(len, cells)), "csv")
+
+
+class _TableRows:
+    """A TSV file may quote its cells as CSV does, or may have no quoting, so that a quote is text."""
+
+    def __init__(self, lines: Iterator[str], delimiter: str, spaced: bool, width: int) -> None:
+        self._lines, self._is_tsv, self._width = lines, delimiter == "\t", width
+        self._put_back: deque[str] = deque()
+        self._taken: list[str] = []
+        self._reader = csv.reader(iter(self._line, ""), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+        self._dialect = self._reader.dialect
+
+    def take(self) -> tuple[list[str], int]:
+        """A row's cells, and how many lines it has."""
+        self._taken = []
+        try:
+            cells = next(self._reader)
+        except csv.Error:
+            if not self._is_whole_row(self._taken[0]):
+                raise
+            self._put_back.extendleft(reversed(self._taken[1:]))
+            self._reader = csv.reader(iter(self._line, ""), self._dialect)
+            return self._taken[0].rstrip("\n").split("\t"), 1
+        if len(self._taken) > 1 and self._width > 1 and all(map(self._is_whole_row, self._taken)):
+            raise csv.Error(f"it takes in {len(self._taken) - 1} more lines that look like rows; save as JSON Lines")
+        return cells, len(self._taken)
+
+    def _is_whole_row(self, line: str) -> bool:
+        return self._is_tsv and line.count("\t") + 1 == self._width
+
+    def _line(self) -> str:
+        self._taken.append(self._put_back.popleft() if self._put_back else next(self._lines, ""))
+        return self._taken[-1]
+
+
+def _find_header(lines: list[str], file: Path, source: Source) -> tuple[int, str, list[str]]:
+    """The first line, and the delimiter, that give most known column names. Lines above it are titles."""
+    candidates = [
+        (
+            index,
+            delimiter,
+            [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
+        )
+        for index, line in enumerate(lines)
+        for delimiter in ("\t,;|" if file_format(file) == ".tsv" else ",;\t|")
+    ]
+    index, delimiter, header = max(candidates, key=lambda candidate: count_known_columns(candidate[2], source))
+    top = next(cells for _, other, cells in candidates if other == delimiter)
+    # One known word under a full row of the same width is more likely a value than a header.
+    could_be_data = index > 0 and len(top) == len(header) > 1 and all(top)
+    if count_known_columns(header, source) < (2 if could_be_data else 1):
+        raise UserError(f"{file}, line 1: {no_shape(top, source)}")
+    while not header[-1]:
+        header.pop()
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise UserError(f"{file}, line {index + 1}: The header has the column {repeated[0]!r} twice.")
+    return index, delimiter, header

@@ -1,0 +1,48 @@
+"""Whether LoRA, which leaves the output head as it is, can teach the model to end its turn."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nemo_rl_lite import hub
+from nemo_rl_lite.data.tokenizer import Tokenizer
+from nemo_rl_lite.plan import Plan
+
+ALIKE = 0.98
+"""The cosine from which two rows of the head cannot be told apart. Unused tokens all drift the same way."""
+_ROWS_AT_ONCE = 16384
+
+
+def untrained_ends(plan: Plan, tokenizer: Tokenizer, weights: Path) -> Iterator[str]:
+    if not plan.settings.policy.megatron_cfg.peft.enabled or not tokenizer.ends_of_turn:
+        return
+    from safetensors import safe_open
+
+    token = tokenizer.ends_of_turn[0]
+    index = tokenizer.backend.token_to_id(token)
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):  # the second, if they are tied
+        for file in hub.weight_files(weights):
+            with safe_open(file, "pt") as tensors:
+                if name not in tensors.keys():  # noqa: SIM118  (it is no dict)
+                    continue
+                if twins := _count_twins(tensors.get_slice(name), index, tokenizer.stop_token_ids):
+                    yield (
+                        f"{token}, which ends a turn, is untrained in this model: its row of the output head is like "
+                        f"those of {twins:,} other tokens. LoRA leaves the head as it is, so the model cannot learn to "
+                        "stop. Start from an instruct model, use a template that ends with EOS, or train without LoRA"
+                    )
+                return
+
+
+def _count_twins(head: Any, index: int, stop_ids: frozenset[int]) -> int:
+    """Other than those that stop it too."""
+    import torch
+
+    row, count = head[index : index + 1].float(), 0
+    for start in range(0, head.get_shape()[0], _ROWS_AT_ONCE):
+        rows = head[start : start + _ROWS_AT_ONCE].float()
+        lengths = rows.norm(dim=1)
+        is_near_zero = torch.maximum(lengths, row.norm()) < 0.01 * lengths.max()
+        twins = (torch.cosine_similarity(rows, row) > ALIKE) | is_near_zero
+        count += len(set((twins.nonzero().ravel() + start).tolist()) - stop_ids)
+    return count

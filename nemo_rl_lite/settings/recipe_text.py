@@ -1,0 +1,21 @@
+"""Settings as a file that loads again as a recipe."""
+
+import re
+from typing import Any
+
+import yaml
+
+
+def as_recipe(settings: dict[str, Any], is_resolved: bool = True) -> str:
+    """In values that are resolved, `${` is text."""
+    values = _escaped(settings) if is_resolved else settings
+    return "# @package _global_\n" + yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    # OmegaConf reads backslashes as escapes only before an interpolation.
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
