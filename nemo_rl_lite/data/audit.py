@@ -14,7 +14,7 @@ from nemo_rl_lite.data.markers import restored
 from nemo_rl_lite.data.messages import REASONING_KEYS, reasoning_of
 from nemo_rl_lite.data.row import Message, Row
 from nemo_rl_lite.data.template import ChatTemplate, trial_tool
-from nemo_rl_lite.data.turns import RESULTS, Turn
+from nemo_rl_lite.data.turns import INSTRUCTIONS, RESULTS, Turn
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies.reasoning import END_THINK, THINK
 
@@ -133,6 +133,8 @@ class Audit:
 def _structure(turn: Turn) -> tuple[str, bool, bool, tuple[str, ...], int]:
     """Its role, whether it has text, whether that begins with reasoning, its other fields, and how many calls."""
     message = turn.message
+    if len(message) == 2 and message["role"] != "assistant":  # most are, and this is quick
+        return message["role"], message["role"] not in INSTRUCTIONS or bool(message["content"].strip()), False, (), 0
     reasoning, answer = turn.split()
     keys = tuple(key for key, value in message.items() if str(value).strip()) if len(message) > 2 else ()
     has_text = bool(answer.strip()) or turn.role in ("user", *RESULTS)

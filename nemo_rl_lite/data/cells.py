@@ -3,6 +3,7 @@
 import ast
 import json
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Self
 
 from nemo_rl_lite.errors import UserError
@@ -42,9 +43,14 @@ class Cells:
         return None
 
     def first(self, *names: str) -> str | None:
-        """The first of these that is filled. A table of several shapes has empty cells for all but one."""
-        found = [column for name in names if (column := self.find(name))]
-        return next((column for column in found if self.present[column] != ""), found[0] if found else None)
+        """The first of these lower-case names that is filled. A table of several shapes has empty cells."""
+        blank = None
+        for name in names:
+            if (name in self.spellings or "." in name) and (column := self.find(name)):
+                if self.present[column] != "":
+                    return column
+                blank = blank or column
+        return blank
 
     def has(self, wanted: str) -> bool:
         """Also if its value is null."""
@@ -72,6 +78,7 @@ class Cells:
         return value.get(key) if isinstance(value, dict) else None
 
 
+@lru_cache(1024)
 def folded(name: str) -> str:
     return name.strip().lower()
 

@@ -15,6 +15,8 @@ _WEIGHTS = {"weight", "sample_weight", "loss_weight"}
 _PROMPTS = {"prompt", "instruction", "question", "input", "problem"}
 _LABELS = {"label", "kto_tag"}
 _READ = {"system", "system_prompt", "chat_template_kwargs", "tools", "functions", "history"}
+_ALL_READ = {*_READ, *_VARIABLES, *REASONING_KEYS}
+_KNOWN = {*_FOR_THE_PROMPT, *_MEDIA, *_WEIGHTS, *_PROMPTS, *_LABELS, *_READ}
 
 
 def with_context(prompt: str, cells: Cells, row: Row) -> str:
@@ -29,7 +31,7 @@ def with_context(prompt: str, cells: Cells, row: Row) -> str:
 
 
 def read(cells: Cells, row: Row, reader: MessageReader, is_sft: bool) -> None:
-    if row.is_text or cells.spellings.keys().isdisjoint({*_READ, *_VARIABLES, *REASONING_KEYS}):
+    if row.is_text or _ALL_READ.isdisjoint(cells.spellings):
         return
     _read_system(cells, row)
     for name in _VARIABLES:
@@ -54,7 +56,7 @@ def check_the_rest(cells: Cells, row: Row, source: Source, algorithm: str) -> No
     """Of the columns that nothing has read."""
     for column, value in cells.values.items():
         name = folded(column)
-        if column in cells.used or column not in cells.present or is_empty(value):
+        if name not in _KNOWN or column in cells.used or column not in cells.present or is_empty(value):
             continue
         fix = f"set data.leave_out=[{name}] to do without it"
         if name in _LABELS and not row.is_text and (algorithm == "sft" or "completion" in map(folded, cells.used)):

@@ -3,7 +3,6 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from itertools import takewhile
-from operator import itemgetter
 from typing import Any
 
 from tokenizers import Encoding
@@ -45,8 +44,9 @@ class Encoder:
         if _is_blank(row.prompt):
             return []
         if not self.writer:
-            return self._with_bos(self._checked(self._raw(row, row.prompt), row).ids)
-        return self._checked(self.writer.prompt(self._turns(row, []), self._variables(row), row), row).ids
+            return self._with_bos(self._checked(self._raw(row, row.prompt), row, with_offsets=False).ids)
+        text = self.writer.prompt(self._turns(row, []), self._variables(row), row)
+        return self._checked(text, row, with_offsets=False).ids
 
     def sample(self, row: Row) -> tuple[list[int], bytearray]:
         if row.tokenised:
@@ -158,13 +158,15 @@ class Encoder:
     def _with_bos(self, tokens: list[int]) -> list[int]:
         return tokens if tokens[: len(self.bos)] == self.bos else self.bos + tokens
 
-    def _checked(self, text: str, row: Row) -> Encoding:
-        encoding = self._encode(text)
-        is_overlong = self.max_length and len(encoding) > self.max_length
-        self.round_trip.check(text[: encoding.offsets[-1][1]] if is_overlong else text, row)
+    def _checked(self, text: str, row: Row, with_offsets: bool = True) -> Encoding:
+        encoding = self._encode(text, with_offsets)
+        if not self.max_length or len(encoding) <= self.max_length:
+            self.round_trip.check(text, row)
+        elif with_offsets:  # its start may be trained
+            self.round_trip.check(text[: encoding.offsets[self.max_length][0]], row)
         return encoding
 
-    def _encode(self, text: str) -> Encoding:
+    def _encode(self, text: str, with_offsets: bool = True) -> Encoding:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -172,9 +174,14 @@ class Encoder:
         backend = self.tokenizer.mending_backend if BREAK in text else self.backend
         enough = self.max_length + _SPARE_TOKENS if self.max_length else len(text)
         size = 5 * enough  # characters; tokenising takes hundreds of bytes for each
-        while len(encoding := backend.encode(text[:size], add_special_tokens=False)) < enough and size < len(text):
+        while True:
+            if with_offsets:
+                encoding = backend.encode(text[:size], add_special_tokens=False)
+            else:
+                [encoding] = backend.encode_batch_fast([text[:size]], add_special_tokens=False)
+            if size >= len(text) or len(encoding) >= enough:
+                return encoding
             size *= 2
-        return encoding
 
 
 def _is_blank(text: str | list[Message]) -> bool:
@@ -189,8 +196,11 @@ def _is_trained(message: Message) -> bool:
 
 def _token_spans(encoding: Encoding, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """The tokens that overlap each span of characters."""
-    offsets = encoding.offsets
+    tokens, place = range(len(encoding)), encoding.token_to_chars  # a list of all offsets would take longer
     return [
-        (bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0)))
+        (
+            bisect_right(tokens, start, key=lambda at: place(at)[1]),
+            bisect_left(tokens, end, key=lambda at: place(at)[0]),
+        )
         for start, end in spans
     ]

@@ -41,14 +41,18 @@ class RoundTrip:
         self._is_doubted = any(first_loss(backend, probe) for probe in PROBES)
         self._added = re.compile(any_of([token.content for token in backend.get_added_tokens_decoder().values()]))
         self._sound = {BREAK}
+        lost = [code for code in range(128) if first_loss(backend, f"a{chr(code)}a")]
+        self._safe_ascii = bytes(code for code in range(128) if code not in lost)
 
     def check(self, text: str, row: Row) -> None:
         if self._is_doubted:
             for piece in self._added.split(text):
                 if loss := first_loss(self._backend, piece.replace(BREAK, "")):
                     return self._lose(loss, row)
-        elif not self._sound.issuperset(text):
-            for character in sorted(set(text) - self._sound):
+        elif (others := text.encode().translate(None, self._safe_ascii).decode()) and not self._sound.issuperset(
+            others
+        ):
+            for character in sorted(set(others) - self._sound):
                 if not (loss := first_loss(self._backend, f"a{character}a")):
                     self._sound.add(character)
                 elif unicodedata.category(character).startswith("C"):  # nothing that a reader would miss

@@ -46,21 +46,14 @@ def no_shape(names: Iterable[str], source: Source) -> str:
 
 def recognise(values: dict[str, Any], storage: str, source: Source, algorithm: str) -> Row:
     """Raises `DropRow` for a row with nothing to learn from."""
-    left_out = {folded(name) for name in source.leave_out}
-    cells = Cells({name: value for name, value in values.items() if folded(name) not in left_out}, storage)
-    row = Row("", used=cells.used)
-    for name in values.keys() - cells.values.keys():
-        was_read = folded(name) in (*_REPLY_OF, *_REPLIES, "system", "tools", "chat_template_kwargs")
-        row.remark(f"the column {folded(name)!r} is left out (data.leave_out)", is_new=was_read)
-    if (
-        algorithm == "sft"
-        and not source.keys
-        and tokenised.is_tokenised(cells, has_text=any(map(cells.find, _REPLY_OF)))
-    ):
+    row = Row("")
+    cells = Cells(_without_left_out(values, source, row) if source.leave_out else values, storage)
+    row.used = cells.used
+    if algorithm == "sft" and not source.keys and tokenised.is_tokenised(cells, text_columns=_REPLY_OF):
         tokenised.read(cells, row)
         return row
 
-    reader = MessageReader(row, storage, left_out)
+    reader = MessageReader(row, storage, source.leave_out)
     shape, column = _prompt_column(cells, source)
     if shape in ("messages", "conversations") or holds_messages(cells.present[column], True):
         row.prompt = reader.read(cells.take(column), column)
@@ -84,6 +77,13 @@ def recognise(values: dict[str, Any], storage: str, source: Source, algorithm: s
     apply_prompt_files(cells, row, source)
     companions.check_the_rest(cells, row, source, algorithm)
     return row
+
+
+def _without_left_out(values: dict[str, Any], source: Source, row: Row) -> dict[str, Any]:
+    for name in set(map(folded, values)).intersection(source.leave_out):
+        was_read = name in (*_REPLY_OF, *_REPLIES, "system", "tools", "chat_template_kwargs")
+        row.remark(f"the column {name!r} is left out (data.leave_out)", is_new=was_read)
+    return {name: value for name, value in values.items() if folded(name) not in source.leave_out}
 
 
 def _prompt_column(cells: Cells, source: Source) -> tuple[str, str]:
@@ -119,9 +119,11 @@ def _reply_names(cells: Cells, source: Source, shape: str, prompt_column: str) -
 def _read_reply(cells: Cells, row: Row, source: Source, shape: str, prompt_column: str, reader: MessageReader) -> None:
     names = _reply_names(cells, source, shape, prompt_column)
     has_own_reply = isinstance(row.prompt, list) and any(turn["role"] == "assistant" for turn in row.prompt)
-    if names and not source.output_key and not has_own_reply:
-        names += [name for name in (*_SOLUTIONS, *_ANSWERS) if name != folded(prompt_column)]
-    if column := _first_reply(cells, names):
+    column = cells.find(names[0]) if names else None
+    if names and not source.output_key and (not column or cells.present[column] == ""):
+        names += [name for name in (*_SOLUTIONS, *_ANSWERS) if name != folded(prompt_column) and not has_own_reply]
+        column = _other_reply(cells, names)
+    if column:
         if holds_messages(cells.present[column], cells.storage == "csv"):
             row.reply = reader.read(cells.take(column), column)
         else:
@@ -142,10 +144,8 @@ def _read_reply(cells: Cells, row: Row, source: Source, shape: str, prompt_colum
         )
 
 
-def _first_reply(cells: Cells, names: list[str]) -> str | None:
+def _other_reply(cells: Cells, names: list[str]) -> str | None:
     """A reply that is missing in one row is not made up for by a bare answer, or by another column's solution."""
-    if names and (column := cells.find(names[0])) and cells.present[column] != "":
-        return column
     there = [name for name in names if cells.has(name)]
     if there and there[0] in _REPLIES:  # a table of several shapes has several of these
         return cells.first(*(name for name in there if name in _REPLIES))
@@ -156,7 +156,7 @@ def _read_answer(cells: Cells, row: Row, source: Source, shape: str, prompt_colu
     names = _reply_names(cells, source, shape, prompt_column)
     replies = [] if shape == "problem" and not source.output_key else names
     column = cells.find(source.output_key) if source.output_key else cells.find("answer") or cells.first(*replies)
-    fallback = None if source.output_key else cells.first(*_ANSWERS, *_SOLUTIONS, *names)
+    fallback = None if column or source.output_key else cells.first(*_ANSWERS, *_SOLUTIONS, *names)
     reference = cells.present[found] if (found := column or fallback) else None
     if (
         isinstance(reference, list)

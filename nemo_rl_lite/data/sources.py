@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from nemo_rl_lite.data.cells import folded
 from nemo_rl_lite.data.folders import FORMATS, Selection, data_files, file_format, select
 from nemo_rl_lite.data.prompt_files import read_text
 from nemo_rl_lite.errors import UserError
@@ -115,6 +116,12 @@ def sources_of(settings: Settings, role: Role) -> list[Source]:
             file = own[name] or getattr(settings.data.default, name)
             own[name] = None if not file or file.lower() == "none" else file
         sources.append(
-            Source(role, path, **own, leave_out=tuple(settings.data.leave_out), has_own_rewards=has_own_rewards)
+            Source(
+                role,
+                path,
+                **own,
+                leave_out=tuple(map(folded, settings.data.leave_out)),
+                has_own_rewards=has_own_rewards,
+            )
         )
     return sources

@@ -16,6 +16,7 @@ from nemo_rl_lite.replies.reasoning import END_THINK, TAGS, THINK
 
 _ASK, _REPLY, _AGAIN, _ARGUMENT, _RESULT = (f"trial{word}text" for word in ("ask", "reply", "again", "value", "result"))
 _SECOND, _THOUGHT, _TOOL_NAME = (f"trial{word}text" for word in ("second", "thought", "tool"))
+_ESCAPED_BREAK = ascii(BREAK)[1:-1]  # as `tojson` or `repr` may write it
 _TAG_OR_WORD = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+")
 _QUESTION = [{"role": "user", "content": _ASK}]
 _EXCHANGE = [*_QUESTION, {"role": "assistant", "content": _REPLY}]
@@ -85,7 +86,7 @@ class ChatTemplate:
         if self._unclosed_call:
             pattern, closing = self._unclosed_call
             rendered = pattern.sub(lambda found: found.group() + closing, rendered)
-        return restored(rendered.replace(ascii(BREAK)[1:-1], BREAK))  # as `tojson` or `repr` may escape it
+        return restored(rendered.replace(_ESCAPED_BREAK, BREAK))
 
     @property
     def closes_lone_calls(self) -> bool:

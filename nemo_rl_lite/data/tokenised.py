@@ -1,5 +1,6 @@
 """Rows that come as `input_ids`, with `labels` or a mask to say what is trained."""
 
+from collections.abc import Collection
 from typing import Any
 
 from nemo_rl_lite.data.cells import Cells, as_structure
@@ -10,9 +11,9 @@ IGNORED = -100
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
-def is_tokenised(cells: Cells, has_text: bool) -> bool:
+def is_tokenised(cells: Cells, text_columns: Collection[str]) -> bool:
     """Ids alone say less than the text beside them, which tells the prompt from the reply."""
-    return bool(cells.find("input_ids")) and (not has_text or bool(cells.first("labels", *_MASKS)))
+    return bool(cells.find("input_ids")) and (not cells.first(*text_columns) or bool(cells.first("labels", *_MASKS)))
 
 
 def read(cells: Cells, row: Row) -> None:

@@ -87,11 +87,10 @@ def shipped_backend(loaded: Any, folder: Path) -> tokenizers.Tokenizer:
     return tokenizers.Tokenizer.from_str(json.dumps(shipped | {"padding": None, "truncation": None}))
 
 
-def disagreement(one: tokenizers.Tokenizer, other: tokenizers.Tokenizer) -> str | None:
-    """A text for which they give other tokens."""
+def disagree(one: tokenizers.Tokenizer, other: tokenizers.Tokenizer) -> bool:
     markers = [token.content for token in one.get_added_tokens_decoder().values() if token.special][:2]
     probes = (*WIDE_PROBES, *(f"{marker}{text}{marker}" for marker in markers for text in ("user\n", " An ", "\nA")))
-    return next((probe for probe in probes if one.encode(probe).ids != other.encode(probe).ids), None)
+    return any(one.encode(probe).ids != other.encode(probe).ids for probe in probes)
 
 
 def check_against_model(backend: tokenizers.Tokenizer, name: str, model_folder: Path) -> None:

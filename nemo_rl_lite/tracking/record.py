@@ -85,8 +85,10 @@ class Record:
             for key, now in identity.items()
             if now != (before := stored.get(key, defaults.get(key))) and not (key == ROWS and takes_new_tokens)
         ]
-        if changes == [f"  {ROWS}"] and data and data.news and "sources" not in self._read("plan.json"):
-            raise UserError(self._tokens_changed(data.news))
+        is_from_format_1 = "sources" not in self._read("plan.json")
+        asks_why = is_from_format_1 and not takes_new_tokens and changes in ([], [f"  {ROWS}"])
+        if asks_why and data and (reasons := data.changes_since_format_1()):
+            raise UserError(self._tokens_changed(reasons))
         if changes:
             if f"  {MODEL}" in changes and (started_from := self._read("plan.json").get("model")):
                 changes[changes.index(f"  {MODEL}")] += f" was {started_from}"

@@ -50,6 +50,7 @@ def plan_facts(plan: Plan, data: Prepared) -> dict[str, Any]:
         "validation_rows": len(data.validation or ()),
         "dropped_validation_rows": data.validation.dropped if data.validation else 0,
         "sources": {role: [one.as_json() for one in accounts] for role, accounts in data.accounts.items()},
+        "tokenizer_notes": [remark.text for remark in data.tokenizer.remarks if not remark.is_warning],
         "padding_share": _padding_share(plan, data),
         "memory_bytes": {"training": training_bytes(plan), "sampling": sampling_bytes(plan)},
         "host_memory_bytes": node_bytes(plan),
@@ -70,7 +71,10 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
         "Layout": f"{layout.world_size} x {plan.device} = {layout}",
         "Data": f"{facts['train_rows']:,} rows to train{held_out}; {dropped:,} dropped "
         f"(limit {plan.max_length:,} tokens)"
-        + "".join(f"\n{'':9}{line}" for line in _source_lines(facts["sources"], settings.algorithm)),
+        + "".join(
+            f"\n{'':9}{line}"
+            for line in (*_source_lines(facts["sources"], settings.algorithm), *facts["tokenizer_notes"])
+        ),
         "Steps": f"{settings.algorithm}, {facts['steps']:,} x {batch}, "
         f"microbatches of {plan.microbatch_tokens:,} tokens",
         "Padding": f"sequences to {padding.divisor}{given} = {layout.divisor_derivation}; microbatches to "
