@@ -73,6 +73,7 @@ def prepared(plan: Plan, announce: bool = True) -> Iterator[Ready]:
     host_memory.check_this_machine(plan)
     with record.locked():
         weights = None if settings.dry_run else hub.fetch_weights_meanwhile(plan.model_name)
+        plan = record.with_stored_tokenizer(plan)
         data = checked_data(plan)
         identity = identity_of(plan, data, checksums.model_fingerprint(weights.result()) if weights else None)
         record.check(identity, data=data, takes_new_tokens=settings.data.resume_with_new_tokens)

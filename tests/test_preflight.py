@@ -1,14 +1,20 @@
 """Mistakes show together, early, and with a way out. Holds P4 and R7."""
 
 import re
+import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import yaml
 
 from nemo_rl_lite.cli import main
+from nemo_rl_lite.compose import Composer
 from nemo_rl_lite.errors import SettingsError
+from nemo_rl_lite.preflight.schema import parse_settings
+from nemo_rl_lite.run import prepared, run
 
+from .data.fixtures import write_jsonl
 from .engine.test_parity import changed
 from .jobs import GRPO, MEGATRON, REWARDS, SFT, finished
 
@@ -115,3 +121,68 @@ def test_a_dry_run_needs_no_weights_and_shows_the_plan(job, model, tmp_path, cap
     assert "sequences to 4 = 2 x CP 2" in shown and "⟦It is 0<|im_end|>⟧" in shown and "GiB a worker" in shown
     assert re.search(r"[1-9] dropped", shown) and re.search(r"\d% of the first step's tokens", shown)
     assert job.lines("preview.jsonl") and not job.lines()
+
+
+def composed(*overrides, config_dir=None):
+    composer = Composer(config_dir)
+    settings, mistakes = parse_settings(composer.settings(composer.points(overrides, sweep=False)[0]))
+    assert not mistakes
+    return settings
+
+
+def test_a_newline_in_a_stop_string_is_one_and_latex_stays():
+    settings = composed(r"""policy.generation.stop_strings=["\n\n",'\nUser:',"\\boxed","\text"]""")
+    assert settings.policy.generation.stop_strings[:2] == ["\n\n", "\nUser:"]
+    assert settings.policy.generation.stop_strings[2:] == [r"\\boxed", r"\text"]
+
+
+def test_a_tilde_in_a_recipe_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/mine.yaml").write_text("# @package _global_\noutput_dir: ~/x\npolicy: {model_name: ~/m}")
+    settings = composed("+recipe=mine", config_dir=tmp_path)
+    assert (settings.output_dir, settings.policy.model_name) == (str(tmp_path / "x"), str(tmp_path / "m"))
+
+
+def test_the_settings_that_a_run_writes_load_again_as_they_were(job, tmp_path):
+    plan = job.plan(GRPO, {"dry_run": True, "policy.generation.stop_strings": ["${x}", "\\${y}", "a\\b"]}, divisor=1)
+    run(plan, None)
+    (tmp_path / "recipe").mkdir()
+    shutil.copy(job.folder / "config.yaml", tmp_path / "recipe/again.yaml")
+    assert composed("+recipe=again", config_dir=tmp_path) == plan.settings
+
+
+def test_the_training_data_may_be_a_list_of_sources(tmp_path):
+    sources = "[{data_path: a.jsonl, prompt_file: p.txt}, {data_path: b.jsonl, input_key: q}]"
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/mine.yaml").write_text(f"# @package _global_\ndata:\n  train: {sources}")
+    for given in (["+recipe=mine"], ["data=gsm8k", f"data.train={sources}"]):
+        train = composed(*given, "data.train.weights=[1,2]", config_dir=tmp_path).data.train
+        assert (train.data_path, train.weights, train.subset) == (["a.jsonl", "b.jsonl"], [1, 2], None)
+        assert (train.prompt_file, train.input_key) == (["p.txt", None], [None, "q"])
+
+
+def test_as_many_new_tokens_as_the_total_length_means_as_many_as_fit(job):
+    job.run(GRPO, {"policy.generation.max_new_tokens": 48, "grpo.max_num_steps": 1}, length=48)
+    assert 6 < job.lines()[0]["train/completion_length"] < 48
+
+
+def test_the_summary_names_every_column(job, tmp_path, capsys):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": "a", "answer": "b</s>", "level": 3}])
+    replace(job, rows=rows).run(SFT, dry_run=True)
+    said = capsys.readouterr()
+    assert "columns used: answer, question; not used: level" in said.out
+    assert "Warning: " in said.err and "</s> in a row stays text" in said.err
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_lora_warns_if_it_cannot_teach_the_end_of_a_turn(job, tmp_path, capsys, is_trained):
+    from safetensors.torch import load_file, save_file
+
+    model = shutil.copytree(job.model, tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    head = weights.get("lm_head.weight", weights["model.embed_tokens.weight"])
+    head[-20:] = head[-1 if is_trained else 3].clone()  # 3 is <|im_end|>
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    with prepared(replace(job, model=model).plan(SFT, {f"{MEGATRON}.peft.enabled": True})):
+        assert ("<|im_end|>, which ends a turn, is untrained" in capsys.readouterr().err) != is_trained

@@ -15,11 +15,14 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 
 from nemo_rl_lite import checksums
 from nemo_rl_lite.cli import main
+from nemo_rl_lite.data.cache import digest
+from nemo_rl_lite.data.prepare import prepare
 from nemo_rl_lite.errors import RunError, Saved, UserError, WorkerError
 from nemo_rl_lite.policy import Policy
 from nemo_rl_lite.tracking.log import Log
 from nemo_rl_lite.tracking.record import Record
 
+from .data.fixtures import text_of
 from .jobs import GRPO, MEGATRON, SFT, Job, assert_same_run, finished, plan_for
 from .ranks import Ranks, policy_for
 from .tiny import save_rows, weights_in
@@ -201,8 +204,49 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     job, settings = Job(stored / "model", stored / "rows.jsonl", stored / "run"), SFT | {"sft.max_num_steps": 4}
     assert json.loads((job.folder / "checkpoints/step_2/checkpoint.json").read_text())["format"] == 1
     before = job.lines()
-    assert_same_run(job.run(settings), job.named("whole").run(settings))
+    # That release took this model's tokenizer as transformers rebuilds it, and the run keeps to that at every resume.
+    job.run(settings | {"sft.max_num_steps": 3})
+    assert_same_run(job.run(settings), job.named("whole").run(settings, {"policy.tokenizer.rebuild": True}))
     assert job.lines()[:2] == before
+
+
+@pytest.fixture
+def with_history(tmp_path):
+    """A run and a cache of the first release, which left out these rows' earlier turns."""
+    stored = shutil.copytree(Path(__file__).parent / "formats/1", tmp_path / "stored")
+    return Job(stored / "model", stored / "history/rows.jsonl", stored / "history/run")
+
+
+def test_a_run_of_format_1_whose_tokens_change_says_why_and_exports_or_goes_on(with_history, tmp_path):
+    job, before = with_history, with_history.lines()
+    settings = {"algorithm": "sft", "policy.train_global_batch_size": 4, "sft.max_num_steps": 2}
+    with pytest.raises(UserError, match=r"(?s)'history' gives the earlier turns.*resume_with_new_tokens=true.*export"):
+        job.run(settings)
+    assert main(["export", str(job.folder / "checkpoints/step_1"), str(tmp_path / "out")]) == 0
+    job.run(settings, {"data.resume_with_new_tokens": True})
+    job.run(settings | {"sft.max_num_steps": 3})
+    first, second, _ = job.lines()
+    assert [first] == before and second["train/tokens"] > first["train/tokens"]
+
+
+def test_a_run_of_format_1_resumes_with_what_it_left_out_left_out(with_history):
+    settings = {"algorithm": "sft", "policy.train_global_batch_size": 4, "sft.max_num_steps": 2}
+    assert [line["step"] for line in with_history.run(settings, {"data.leave_out": ["history"]}).lines()] == [1, 2]
+
+
+def test_a_cache_of_format_1_is_rebuilt_and_is_opened_only_if_it_cannot_be(with_history):
+    job, folder = with_history, with_history.rows.parent / "cache"
+    [tokenizer], [rows] = ([file.parent for file in folder.glob(f"v1/*/{name}")] for name in ("*.jinja", "tokens.bin"))
+    # Its pointers are named by absolute paths, and so are made here, as that release made them.
+    recipe = json.loads((tokenizer / "facts.json").read_text())["identity"], ("sft", 128, False), None, None, None
+    for name, entry in [(([job.model] * 2, None, {}), tokenizer), ((recipe, job.rows, None, "train"), rows)]:
+        (folder / f"v1/{digest(name)}.pointer").write_text(entry.name)
+    plan = job.plan(SFT, {"data.cache_dir": str(folder), "data.fast_cache_load": True})
+    moved = job.rows.rename(job.rows.with_name("moved"))
+    kept = prepare(plan)
+    assert "1 + 1" not in text_of(kept) and len(kept.train) == 8 and "cannot be rebuilt" in kept.warnings[0]
+    moved.rename(job.rows)
+    assert "1 + 1" in text_of(prepare(plan))
 
 
 def become_a_newer_torch(worker):

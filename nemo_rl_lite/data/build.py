@@ -1,5 +1,6 @@
 """Tokenises one source into a cache entry, on all cores and in bounded memory."""
 
+import gc
 import io
 import multiprocessing
 import os
@@ -210,6 +211,7 @@ def _start_worker(job_file: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     _worker_job = pickle.loads(job_file.read_bytes())
+    gc.freeze()  # or each collection walks through all of transformers
 
 
 def _exit_with_parent() -> None:

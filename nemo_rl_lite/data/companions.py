@@ -36,8 +36,7 @@ def read(cells: Cells, row: Row, reader: MessageReader, is_sft: bool) -> None:
     _read_system(cells, row)
     for name in _VARIABLES:
         if (column := cells.find(name)) and not is_empty(value := cells.take(column)):
-            row.variables[name] = value if (flag := as_flag(value)) is None else flag
-            row.remark(f"{column!r} is given to the chat template", is_new=True)
+            row.switches[name] = value if (flag := as_flag(value)) is None else flag
     if (column := cells.find("chat_template_kwargs")) and (value := cells.take(column)):
         row.variables |= without_nulls(as_structure(value, dict, column))
     if column := cells.first("tools", "functions"):
@@ -47,7 +46,8 @@ def read(cells: Cells, row: Row, reader: MessageReader, is_sft: bool) -> None:
     column = cells.first(*REASONING_KEYS)
     if not (is_sft and column and isinstance(row.reply, str) and isinstance(cells.present[column], str)):
         return
-    if (reasoning := cells.text(column)).strip() not in row.reply:
+    # Some datasets have a switch of this name, which is `on` or `off`.
+    if len(cells.present[column].split()) > 1 and (reasoning := cells.text(column)).strip() not in row.reply:
         row.reasoning = reasoning
         row.remark(f"{column!r} is trained as the reply's reasoning", is_new=True)
 

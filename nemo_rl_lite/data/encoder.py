@@ -126,9 +126,16 @@ class Encoder:
         return turns
 
     def _variables(self, row: Row) -> dict[str, Any]:
-        if "tools" not in row.variables:
-            return row.variables
-        return row.variables | {"tools": self._guarded(row.variables["tools"], row)}
+        variables = dict(row.variables)
+        for name, value in row.switches.items():
+            if self.template and self.template.reads(name) and name not in variables:
+                variables[name] = value
+                row.remark(f"{name!r} is given to the chat template", is_new=True)
+            elif name not in variables:
+                row.remark(f"the chat template does not read {name!r}")
+        if "tools" in variables:
+            variables["tools"] = self._guarded(variables["tools"], row)
+        return variables
 
     def _guarded(self, value: Any, row: Row, is_result: bool = False, is_raw: bool = False) -> Any:
         """With what looks like a control token kept as text, unless rows may hold such tokens."""

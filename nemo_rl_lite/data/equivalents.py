@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from nemo_rl_lite.data.audit import Audit
@@ -55,6 +55,9 @@ def with_instructions_adapted(
     """The least change after which every system and developer message is written."""
 
     def is_whole(candidate: list[Turn]) -> bool:
+        hides_an_end = any(one.is_trained and other.role in INSTRUCTIONS for one, other in pairwise(candidate))
+        if hides_an_end and not audit.template.ends_a_reply_before_a_system_message:
+            return False
         losses = audit.losses(candidate, variables, for_generation)
         lost = (candidate[loss.turn] for loss in losses or () if loss.part == "content")
         return losses is not None and not any(turn.role in INSTRUCTIONS for turn in lost)
@@ -98,7 +101,7 @@ def _name_reasoning(template: ChatTemplate, turn: Turn, row: Row) -> None:
     if inline is not None and (template.doubles_reasoning or (given and template.splits_on_tags)):
         given = given if thought in given else "\n\n".join(filter(None, [given, thought]))
         message = message | {"content": answer.lstrip("\n")}
-    elif not given or message.get(key) == given:
+    elif not given or given in map(message.get, template.reasoning_keys):
         return
     turn.message = {name: value for name, value in message.items() if name not in REASONING_KEYS} | {key: given}
     row.remark(f"reasoning is given to the chat template as {key!r}", is_new=True)

@@ -39,8 +39,10 @@ def trained_spans(
     spans = []
     for index in trained:
         before = next((i for i in range(index - 1, -1, -1) if i in places), None)
-        limit = next((places[i] for i in range(index + 1, len(messages)) if i in places), len(text))
         place = start = 0 if before is None else places[before]
+        later = (i for i in range(index + 1, len(messages)) if i in places)
+        # Some templates gather all system messages at the top.
+        limit = next((places[i] for i in later if places[i] > place or messages[i]["role"] != "system"), len(text))
         if context := _context(marked, index):
             assert before is not None
             start += _lead_in(text, place, template.render(context, True, **variables), marked[before], before)

@@ -39,14 +39,11 @@ class Prepared:
         of_tokenizer = [remark.text for remark in self.tokenizer.remarks if remark.is_warning]
         return [*of_tokenizer, *of_sources, *self.other_warnings]
 
+    @property
     def changes_since_format_1(self) -> list[str]:
-        """Why the training rows are not those that such a cache holds. It may have to tokenise them again."""
-        if not (accounts := self.accounts.get("train")):
-            return []  # a corpus comes tokenised
-        changes = [line for account in accounts for line in account.news]
-        if not self.tokenizer.encodes_as_in_format_1(self.train.tokens()):
-            changes += [remark.text for remark in self.tokenizer.remarks if remark.is_new]
-        return changes
+        """Why the training rows are not those that such a cache holds."""
+        of_sources = [line for account in self.accounts.get("train", []) for line in account.news]
+        return [*(remark.text for remark in self.tokenizer.remarks if remark.is_new), *of_sources]
 
 
 def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answer: bool = True) -> Prepared:
@@ -133,7 +130,8 @@ class _Loader:
             job = Job(source, self.encoder, *self.options)
             facts = build_rows(folder, job, _hub_records(source, dataset()) if on_hub else _file_records(source))
             facts["remarks"] = [*((remark, None) for remark in _on_files(source)), *facts["remarks"]]
-            is_as_released = not any(remark.is_new for remark, _ in facts["remarks"])
+            remarks = [*self.tokenizer.remarks, *(remark for remark, _ in facts["remarks"])]
+            is_as_released = not any(remark.is_new for remark in remarks)
             return facts | {"identity": digest((old_recipe, *read)) if is_as_released else None}
 
         place = source.path if on_hub else source.local, source.subset, split

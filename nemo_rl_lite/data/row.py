@@ -34,6 +34,8 @@ class Row:
     """For the template: `tools`, and the row's own `chat_template_kwargs`."""
     columns: dict[str, Any] = field(default_factory=dict)
     """For reward functions."""
+    switches: dict[str, Any] = field(default_factory=dict)
+    """Columns such as `enable_thinking`, which are variables for a template that reads them."""
     history: list[Message] = field(default_factory=list)
     """Turns before the prompt. SFT trains their replies too."""
     reasoning: str = ""

@@ -2,7 +2,7 @@
 
 import hashlib
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -67,9 +67,6 @@ class Rows:
     def sample(self, index: int) -> Sample:
         tokens, mask = self._read(index)
         return Sample(tokens, mask.astype(bool))
-
-    def tokens(self) -> Iterator[list[int]]:
-        return (self._read(index)[0].tolist() for index in range(len(self)))
 
     def prompt(self, index: int) -> Prompt:
         tokens, note = self._read(index)

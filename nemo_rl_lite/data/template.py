@@ -94,6 +94,13 @@ class ChatTemplate:
         return self._unclosed_call is None
 
     @cached_property
+    def ends_a_reply_before_a_system_message(self) -> bool:
+        """It does not, if the opening of the user's turn is what ends one."""
+        rest = [{"role": "system", "content": _SECOND}, {"role": "user", "content": _AGAIN}]
+        between = self._after(_REPLY, [*_EXCHANGE, *rest]).partition(_SECOND)[0]
+        return any(token in between for token in self.ends_of_turn)
+
+    @cached_property
     def writes_calls(self) -> bool:
         return _ARGUMENT in self._trial([*_QUESTION, _CALL])
 
@@ -112,12 +119,17 @@ class ChatTemplate:
         return _TOOL_NAME in self._trial(_QUESTION, tools=[trial_tool(_TOOL_NAME)])
 
     @cached_property
+    def reasoning_keys(self) -> list[str]:
+        """The fields of a message from which it takes reasoning."""
+        return [
+            key
+            for key in REASONING_KEYS
+            if any(_THOUGHT in self._trial([*_QUESTION, reply | {key: _THOUGHT}]) for reply in (_EXCHANGE[-1], _CALL))
+        ]
+
+    @property
     def reasoning_key(self) -> str | None:
-        """The field of a message from which it takes reasoning."""
-        for key, reply in product(REASONING_KEYS, (_EXCHANGE[-1], _CALL)):
-            if _THOUGHT in self._trial([*_QUESTION, reply | {key: _THOUGHT}]):
-                return key
-        return None
+        return next(iter(self.reasoning_keys), None)
 
     @cached_property
     def reasoning_tag(self) -> str:

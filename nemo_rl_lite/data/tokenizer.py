@@ -9,7 +9,6 @@ import shutil
 from collections.abc import Iterable, Sequence
 from functools import cache, cached_property
 from importlib.metadata import version
-from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ from nemo_rl_lite.replies.reasoning import TAGS
 from nemo_rl_lite.settings import policy
 
 _FILES = ("*token*.*", "vocab.*", "merges.txt", "*.jinja", "*chat_templates/*.jinja", "config.json")
-_EXPORT, _AS_IN_FORMAT_1 = "export", "tokenizer_in_format_1.json"
+_EXPORT = "export"
 _LOOKS_LIKE_A_TAG = re.compile(r"<.*>|\[.*\]")
 
 
@@ -87,18 +86,6 @@ class Tokenizer:
     def decode(self, token_lists: Iterable[Sequence[int]], skip_special_tokens: bool) -> list[str]:
         return self.backend.decode_batch([list(tokens) for tokens in token_lists], skip_special_tokens)
 
-    def encodes_as_in_format_1(self, rows: Iterable[Sequence[int]]) -> bool:
-        """That release took the tokenizer as transformers rebuilt it, which may or may not matter to these rows."""
-        if not (file := self._folder / _AS_IN_FORMAT_1).is_file():
-            return True
-        backends = self.backend, tokenizers.Tokenizer.from_file(str(file))
-        for some in batched(rows, 256):
-            texts = self.decode(some, skip_special_tokens=False)
-            now, then = ([one.ids for one in backend.encode_batch_fast(texts)] for backend in backends)
-            if now != then:
-                return False
-        return True
-
     def save(self, folder: Path) -> None:
         # A template that an earlier export left there would win over having none.
         (folder / "chat_template.jinja").unlink(missing_ok=True)
@@ -132,16 +119,16 @@ def load_tokenizer(
 
     def content() -> Any:
         own = folder_of(model_name) / "tokenizer.json"
-        return released_content(), name != model_name and own.is_file() and file_digest(own)
+        return released_content(), settings.rebuild, name != model_name and own.is_file() and file_digest(own)
 
     def build(draft: Path) -> dict[str, Any]:
         loaded = tokenizer_files.auto_tokenizer(name, folder_of(name))
         backend = tokenizer_files.shipped_backend(loaded, folder_of(name))
         if name != model_name:
             tokenizer_files.check_against_model(backend, name, folder_of(model_name))
+        if settings.rebuild and not _loses_text(loaded.backend_tokenizer):
+            backend = loaded.backend_tokenizer
         backend.save(str(draft / "tokenizer.json"), pretty=False)
-        if tokenizer_files.disagree(backend, loaded.backend_tokenizer):
-            loaded.backend_tokenizer.save(str(draft / _AS_IN_FORMAT_1), pretty=False)
         if template is not None:
             loaded.chat_template = template or None
         tokenizer_files.write_for_export(loaded, folder_of(name), template, draft / _EXPORT)
@@ -149,7 +136,9 @@ def load_tokenizer(
 
     names = [Path(given).absolute() if Path(given).is_dir() else given for given in (name, model_name)]
     key = names, template, settings.chat_template_kwargs
-    folder, facts = store.entry(f"the tokenizer {name}", key, content, build, Released(key, released_content))
+    folder, facts = store.entry(
+        f"the tokenizer {name}", (key, settings.rebuild), content, build, Released(key, released_content)
+    )
     is_file = settings.chat_template and settings.chat_template != template
     return Tokenizer(
         folder,
@@ -205,6 +194,10 @@ def _facts(
     }
 
 
+def _loses_text(backend: tokenizers.Tokenizer) -> str | None:
+    return next(filter(None, (first_loss(backend, probe) for probe in PROBES)), None)
+
+
 def _remarks(loaded: Any, backend: tokenizers.Tokenizer) -> list[Remark]:
     remarks = []
     if tokenizer_files.disagree(backend, loaded.backend_tokenizer):
@@ -212,9 +205,8 @@ def _remarks(loaded: Any, backend: tokenizers.Tokenizer) -> list[Remark]:
             f"the tokenizer follows its tokenizer.json, though transformers {version('transformers')} reads it as "
             f"{type(loaded).__name__}, which gives other tokens for some text"
         )
-        # Whoever loads the export with that class would lose text too.
-        loses_text = any(first_loss(loaded.backend_tokenizer, one) for one in PROBES)
-        remarks.append(Remark(text, is_warning=loses_text, is_new=True))
-    if loss := next(filter(None, (first_loss(backend, probe) for probe in PROBES)), None):
+        loss = _loses_text(loaded.backend_tokenizer)  # as it then would for whoever loads the export
+        remarks.append(Remark(f"{text}: {loss}" if loss else text, is_warning=bool(loss), is_new=True))
+    if loss := _loses_text(backend):
         remarks.append(Remark(f"the tokenizer loses text, so each row is checked: {loss}", True))
     return remarks

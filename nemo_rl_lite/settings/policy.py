@@ -81,6 +81,8 @@ class Megatron(Section):
 class Tokenizer(Section):
     name: Home | None = None
     """A folder or a hub id, which may end in `@revision`. Unset: the model's."""
+    rebuild: bool = False
+    """Tokenise as transformers' class for the model does, and not as its `tokenizer.json`, unless that loses text."""
     chat_template: str | None = None
     """A Jinja file, the template's text, or `none` for raw prompts. Unset: the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = {}

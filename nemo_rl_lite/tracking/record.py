@@ -85,9 +85,8 @@ class Record:
             for key, now in identity.items()
             if now != (before := stored.get(key, defaults.get(key))) and not (key == ROWS and takes_new_tokens)
         ]
-        is_from_format_1 = "sources" not in self._read("plan.json")
-        asks_why = is_from_format_1 and not takes_new_tokens and changes in ([], [f"  {ROWS}"])
-        if asks_why and data and (reasons := data.changes_since_format_1()):
+        reasons = data.changes_since_format_1 if data and "sources" not in self._read("plan.json") else []
+        if reasons and changes == [f"  {ROWS}"]:
             raise UserError(self._tokens_changed(reasons))
         if changes:
             if f"  {MODEL}" in changes and (started_from := self._read("plan.json").get("model")):
@@ -96,6 +95,14 @@ class Record:
             if changes == [f"  {ROWS}"]:
                 advice += " To go on with the new rows, set data.resume_with_new_tokens=true."
             raise UserError("\n".join([f"{self.folder} holds another run. What changed:", *changes, advice]))
+
+    def with_stored_tokenizer(self, plan: Plan) -> Plan:
+        """The first release always took the tokenizer as transformers rebuilds it. Its runs keep their tokens."""
+        if not self.has_started or not self._read("plan.json").get("rebuilt_tokenizer", True):
+            return plan
+        policy = plan.settings.policy
+        policy = policy.model_copy(update={"tokenizer": policy.tokenizer.model_copy(update={"rebuild": True})})
+        return replace(plan, settings=plan.settings.model_copy(update={"policy": policy}))
 
     def with_stored_sizes(self, plan: Plan) -> Plan:
         """Sizes that chose themselves stay, if all that they were chosen for has."""

@@ -50,6 +50,7 @@ def plan_facts(plan: Plan, data: Prepared) -> dict[str, Any]:
         "validation_rows": len(data.validation or ()),
         "dropped_validation_rows": data.validation.dropped if data.validation else 0,
         "sources": {role: [one.as_json() for one in accounts] for role, accounts in data.accounts.items()},
+        "rebuilt_tokenizer": plan.settings.policy.tokenizer.rebuild,
         "tokenizer_notes": [remark.text for remark in data.tokenizer.remarks if not remark.is_warning],
         "padding_share": _padding_share(plan, data),
         "memory_bytes": {"training": training_bytes(plan), "sampling": sampling_bytes(plan)},

@@ -215,7 +215,7 @@ def test_extra_columns_reach_rewards_unchanged(load, tmp_path):
         (b'{"question": "caf\xe9", "answer": "b"}', "not UTF-8"),
         (b'{"question": "\\ud83d", "answer": "b"}', "half of a character"),
         (b'{"query": "a"}', r"No column holds a prompt.*'query'.*input_key"),
-        (b'{"question": "a", "answer": null}', "no value for 'answer'"),
+        (b'{"question": "a", "anwser": "b"}', "no value for 'answer'"),
         (b'{"question": {"a": 1}, "answer": "b"}', "'question' must be text"),
         (b'{"Question": "a", "QUESTION": "b", "answer": "c"}', "differ only in letter case"),
         (b'{"messages": "hello"}', "must be a JSON list"),
