@@ -1,7 +1,7 @@
 """From one row to its tokens: with a mask for SFT, and as a prompt for GRPO."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import takewhile
 from typing import Any
 
@@ -203,11 +203,9 @@ def _is_trained(message: Message) -> bool:
 
 def _token_spans(encoding: Encoding, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """The tokens that overlap each span of characters."""
-    tokens, place = range(len(encoding)), encoding.token_to_chars  # a list of all offsets would take longer
-    return [
-        (
-            bisect_right(tokens, start, key=lambda at: place(at)[1]),
-            bisect_left(tokens, end, key=lambda at: place(at)[0]),
-        )
-        for start, end in spans
-    ]
+    tokens = range(len(encoding))
+
+    def edge(side: int) -> Callable[[int], int]:  # a list of all offsets would take longer
+        return lambda token: (encoding.token_to_chars(token) or (0, 0))[side]
+
+    return [(bisect_right(tokens, start, key=edge(1)), bisect_left(tokens, end, key=edge(0))) for start, end in spans]

@@ -163,7 +163,8 @@ def _facts(
             )
     eos = backend.token_to_id(loaded.eos_token) if loaded.eos_token else None
     stop_ids = {*model_stops, eos} - {None}
-    template, chat = None, None
+    template: dict[str, Any] | None = None
+    chat = None
     if texts:
         added = {index: token.content for index, token in sorted(backend.get_added_tokens_decoder().items())}
         names = {name: token for name, token in loaded.special_tokens_map.items() if token in added.values()}

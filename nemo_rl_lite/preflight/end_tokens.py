@@ -20,6 +20,7 @@ def untrained_ends(plan: Plan, tokenizer: Tokenizer, weights: Path) -> Iterator[
 
     token = tokenizer.ends_of_turn[0]
     index = tokenizer.backend.token_to_id(token)
+    assert index is not None
     for name in ("lm_head.weight", "model.embed_tokens.weight"):  # the second, if they are tied
         for file in hub.weight_files(weights):
             with safe_open(file, "pt") as tensors:
