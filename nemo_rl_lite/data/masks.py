@@ -39,24 +39,45 @@ def trained_spans(
     spans = []
     for index in trained:
         before = next((i for i in range(index - 1, -1, -1) if i in places), None)
-        place = start = 0 if before is None else places[before]
+        place = 0 if before is None else places[before]
         later = (i for i in range(index + 1, len(messages)) if i in places)
         # Some templates gather all system messages at the top.
         limit = next((places[i] for i in later if places[i] > place or messages[i]["role"] != "system"), len(text))
-        if context := _context(marked, index):
-            assert before is not None
-            start += _lead_in(text, place, template.render(context, True, **variables), marked[before], before)
-        elif before is not None:  # a greeting, after a system message that may quote the header
-            rest = _MARKER.split(marked[before]["content"])[-1].rstrip()
-            place = start = start + len(shared_start(rest, text[start : start + len(rest)]))
-        # Some generation prompts stop short of the header, and a greeting has none.
-        header = template.reply_header
-        if header.strip() and header not in text[place:start] and header in text[start : places.get(index, limit)]:
-            start = text.index(header, start) + len(header)
-        elif not context:
-            raise _refusal("it does not mark the start of a reply that comes before any user message")
+        follows_a_question = before == index - 1 and messages[index - 1]["role"] == "user"
+        if follows_a_question and (
+            lead_in := _plain_lead_in(template, text, place, marked[index - 1], messages[index])
+        ):
+            start = place + lead_in
+        else:
+            start = _start(template, text, marked, variables, (before, place), (index, places.get(index, limit)))
         spans.append((start, _end(template, text, messages[index], start, places.get(index), limit)))
     return text, spans
+
+
+def _start(
+    template: ChatTemplate,
+    text: str,
+    marked: list[Message],
+    variables: dict[str, Any],
+    previous: tuple[int | None, int],
+    reply: tuple[int, int],
+) -> int:
+    """Of a reply. It and the message before it are each given by their index and their place in the text."""
+    (before, place), (index, limit) = previous, reply
+    start = place
+    if context := _context(marked, index):
+        assert before is not None
+        start += _lead_in(text, place, template.render(context, True, **variables), marked[before], before)
+    elif before is not None:  # a greeting, after a system message that may quote the header
+        rest = _MARKER.split(marked[before]["content"])[-1].rstrip()
+        place = start = start + len(shared_start(rest, text[start : start + len(rest)]))
+    # Some generation prompts stop short of the header, and a greeting has none.
+    header = template.reply_header
+    if header.strip() and header not in text[place:start] and header in text[start:limit]:
+        start = text.index(header, start) + len(header)
+    elif not context:
+        raise _refusal("it does not mark the start of a reply that comes before any user message")
+    return start
 
 
 def _refusal(reason: str) -> UserError:
@@ -85,6 +106,15 @@ def _context(messages: list[Message], index: int) -> list[Message]:
     step = next((i for i in range(index - 1, question, -1) if messages[i]["role"] == "assistant"), question + 1)
     system = messages[:1] if messages[0]["role"] in ("system", "developer") else []
     return [*system, messages[question], *messages[step:index]]
+
+
+def _plain_lead_in(template: ChatTemplate, text: str, place: int, question: Message, reply: Message) -> int:
+    """As `_lead_in`, but with no rendering, where only the usual generation prompt lies between the two. Or else 0."""
+    opening = reply["content"][:20]
+    if not opening[:1].isalnum() or not template.prompts_with_its_header:
+        return 0
+    between = question["content"].rpartition("\ufdd1")[2] + template.generation_prompt
+    return len(between) if text.startswith(between + opening, place) else 0
 
 
 def _lead_in(text: str, place: int, prompt: str, message: Message, index: int) -> int:

@@ -12,7 +12,7 @@ from nemo_rl_lite.data.markers import BREAK, any_of, restored
 from nemo_rl_lite.data.messages import REASONING_KEYS
 from nemo_rl_lite.data.row import Message
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.replies.reasoning import END_THINK, TAGS, THINK
+from nemo_rl_lite.replies.reasoning import END_THINK, OPENING, TAGS, THINK
 
 _ASK, _REPLY, _AGAIN, _ARGUMENT, _RESULT = (f"trial{word}text" for word in ("ask", "reply", "again", "value", "result"))
 _SECOND, _THOUGHT, _TOOL_NAME = (f"trial{word}text" for word in ("second", "thought", "tool"))
@@ -204,6 +204,14 @@ class ChatTemplate:
         """What opens a reply, without what closes the turn before it."""
         written = self._after(_ASK, [*_EXCHANGE, {"role": "user", "content": _AGAIN}])
         return shared_start(self.generation_prompt, written).removeprefix(self._after(_ASK, _QUESTION))
+
+    @cached_property
+    def prompts_with_its_header(self) -> bool:
+        """And with nothing after it, such as a reasoning tag, that a row might switch on or off."""
+        header, prompt = self.reply_header, self.generation_prompt
+        return (
+            bool(header.strip()) and prompt.endswith(header) and not OPENING.search(prompt) and END_THINK not in prompt
+        )
 
     @cached_property
     def trial_call(self) -> tuple[dict[str, Any], str]:
