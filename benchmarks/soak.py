@@ -1,4 +1,4 @@
-"""Kills the driver or a worker at random moments, and holds the result against an unbroken run's.
+"""Kills the driver or a worker, or sends SIGTERMs, at random moments, and holds the result against an unbroken run's.
 
 Also reports how the unbroken run's memory grew. It trains a tiny random model, and needs a checkout for that.
 """
@@ -6,6 +6,7 @@ Also reports how the unbroken run's memory grew. It trains a tiny random model, 
 import argparse
 import os
 import random
+import signal
 import tempfile
 import time
 from collections import Counter
@@ -47,6 +48,20 @@ def kill_once(job: Job, command: list[str], workers: int, chooser: random.Random
     return f"{'driver' if victim is running.driver else 'worker'} while {moment}"
 
 
+def terminate_once(job: Job, command: list[str], chooser: random.Random) -> str:
+    """Over and over, to the whole group. Every step that was logged must be saved."""
+    with Running(job, command, process_group=0) as running:
+        running.reach(len(job.lines()) + chooser.randint(3, 7))
+        time.sleep(chooser.uniform(0, 0.3))
+        while running.driver.poll() is None:
+            os.killpg(running.driver.pid, signal.SIGTERM)
+            time.sleep(chooser.choice([0.002, 0.05, 0.5]))
+        [line] = running.end(status=1)[1].splitlines()
+    assert line.startswith(f"Stopped after step {len(job.lines())} "), line
+    assert job.checkpoints() == [f"step_{len(job.lines())}"]
+    return "group with SIGTERMs"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
@@ -66,7 +81,11 @@ def main() -> None:
             return
         kills: Counter[str] = Counter()
         for count in range(1, options.kills + 1):
-            kill = kill_once(job, job.command(settings, {"checkpointing.save_period": 2}), options.workers, chooser)
+            command = job.command(settings, {"checkpointing.save_period": 2})
+            if chooser.random() < 0.3:
+                kill = terminate_once(job, command, chooser)
+            else:
+                kill = kill_once(job, command, options.workers, chooser)
             kills[kill] += 1
             print(f"{count}: the {kill}, after step {len(job.lines())}", flush=True)
         with Running(job, job.command(settings)) as running:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +9,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from nemo_rl_lite import hub
+from nemo_rl_lite.files import sync
+from nemo_rl_lite.owned import SEAL, probes
 
-SEAL = "checksums.json"
 SHARD = ".distcp"
-PROBES, PROBE_BYTES = 1024, 4096
+blocks_read = 0
+"""By this process. It shows that a check in the background is under way."""
 
 type OfFiles = Callable[[Path, list[Path]], dict[str, int]]
 """From a folder and files in it, their checksums by relative name."""
@@ -29,10 +30,7 @@ def seal(folder: Path, known: dict[str, int]) -> None:
     """Lists every file's checksum, and makes sure that those not `known` yet are on disk."""
     rest = [file for file in folder.rglob("*") if file.is_file() and str(file.relative_to(folder)) not in known]
     (folder / SEAL).write_text(json.dumps(known | of_files(folder, rest), indent=1))
-    for path in (*rest, folder / SEAL, folder):
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
+    sync(*rest, folder / SEAL, folder)
 
 
 def first_damaged(folder: Path, of_shards: OfFiles | None = of_files) -> Path | None:
@@ -54,10 +52,7 @@ def model_fingerprint(folder: Path) -> str:
     """Of the config and of evenly spaced probes of the weights: any training changes those, and they take no time."""
     digest = hashlib.sha256(json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True).encode())
     for path in hub.weight_files(folder):
-        with path.open("rb") as file:
-            size = path.stat().st_size
-            for offset in range(0, size, max(PROBE_BYTES, size // PROBES)):
-                digest.update(os.pread(file.fileno(), PROBE_BYTES, offset))
+        digest.update(b"".join(probes(path)))
     return digest.hexdigest()[:32]
 
 
@@ -71,4 +66,6 @@ def of_file(path: Path) -> int:
 
 def _next_block(file: BinaryIO) -> bytes:
     """A call of its own for each block, so that a worker that reads a large file is not taken to hang."""
+    global blocks_read
+    blocks_read += 1
     return file.read(2**22)

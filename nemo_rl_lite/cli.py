@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _train(arguments: Sequence[str]) -> None:
+    started = time.time()
     parser = argparse.ArgumentParser(
         description="Post-trains a language model with SFT or GRPO.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -69,7 +71,7 @@ def _train(arguments: Sequence[str]) -> None:
 
     if plan.settings.cluster.launcher == "slurm":
         return run_on_slurm(plan)
-    run(plan, on_ray)
+    run(plan, on_ray, started)
 
 
 def _evaluate(arguments: Sequence[str]) -> None:

@@ -17,6 +17,10 @@ class WorkerError(RunError):
     """A worker raised, died or hung."""
 
 
+class WorkerLost(WorkerError):
+    """One that died or hung, and so takes no more calls."""
+
+
 class Stopped(RunError):
     """A run that was asked to stop before its end."""
 

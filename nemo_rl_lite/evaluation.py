@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import batched, count
+from itertools import batched, compress, count
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ import numpy as np
 
 from nemo_rl_lite import files, hub, pass_rates
 from nemo_rl_lite.algorithms.outcome import Outcome
+from nemo_rl_lite.algorithms.rehearsal import rehearse
 from nemo_rl_lite.algorithms.rollout import Roller
 from nemo_rl_lite.algorithms.rollout_log import sample_lines
 from nemo_rl_lite.checkpoints import STATE
 from nemo_rl_lite.data.rows import Rows
-from nemo_rl_lite.errors import SettingsError, UserError
+from nemo_rl_lite.errors import RunError, SettingsError, UserError
 from nemo_rl_lite.policy import Policy
 from nemo_rl_lite.preflight import make_plan
 from nemo_rl_lite.preflight.schema import parse_settings
@@ -36,7 +37,7 @@ STREAM = 2
 """Of seeds, beside those of training and validation."""
 SAMPLES_AT_ONCE = 4096
 READS = (
-    *("output_dir", "seed", "env", "data", "cluster", "grpo.max_rollout_turns"),
+    *("output_dir", "dry_run", "seed", "env", "data", "cluster", "grpo.max_rollout_turns"),
     *(f"policy.{key}" for key in ("model_name", "precision", "max_total_sequence_length", "tokenizer", "generation")),
     *(f"policy.megatron_cfg.{key}" for key in Megatron.model_fields if "parallel" in key and "data" not in key),
 )
@@ -51,11 +52,11 @@ class Exam:
 
 
 def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], exam: Exam, launcher: Launcher) -> None:
-    """A recipe's training settings are left out. Those among `typed_keys` would be ignored, and so are refused."""
+    """It takes the settings of a training run, and names those among `typed_keys` that it leaves out."""
     if exam.samples < 1 or (exam.rows is not None and exam.rows < 1):
         raise UserError("--samples and --rows must be at least 1.")
     if idle := [key for key in typed_keys if key in leaves() and not any(is_under(key, read) for read in READS)]:
-        raise UserError(f"An evaluation has no use for {', '.join(idle)}.")
+        say(f"Left out, as they are only for training: {', '.join(idle)}")
     if mistakes := parse_settings(given)[1]:
         raise SettingsError(mistakes)
     settings = _picked(given)
@@ -67,10 +68,15 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], exam: Exam, 
     settings["grpo"] |= {"num_generations_per_prompt": group, "num_prompts_per_step": SAMPLES_AT_ONCE // group or 1}
     with _as_model(name := settings["policy"]["model_name"]) as settings["policy"]["model_name"]:
         plan = make_plan(settings, trains=False)
-        data, weights = checked_data(plan), hub.fetch_weights(plan.model_name)
+        data = checked_data(plan)
         for warning in data.warnings:
             warn(f"{warning}.")
         rows = data.validation or data.train
+        if plan.settings.dry_run:
+            rehearse(plan, data, steps=1)
+            return say(f"The dry run found nothing wrong. {len(range(len(rows))[: exam.rows]):,} rows would be scored.")
+        _point_to_trained_model(name, Path(plan.settings.output_dir, "hf"))
+        weights = hub.fetch_weights(plan.model_name)
         folder = next(path for n in count(1) if not (path := Path(plan.settings.output_dir, f"eval_{n}")).exists())
         folder.mkdir(parents=True)
         with (
@@ -78,35 +84,52 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], exam: Exam, 
             launcher(plan, folder.absolute() / "logs") as start_workers,
             start_workers(weights) as workers,
         ):
-            by_prompt = _sit(Roller(Policy(plan, workers, data.tokenizer), environment), rows, exam, folder)
+            by_prompt, unscored = _sit(Roller(Policy(plan, workers, data.tokenizer), environment), rows, exam, folder)
+    if not by_prompt:
+        raise RunError(f"No sample got a score. They are in {folder}")
     scores = {metric: pass_rates.with_interval(values) for metric, values in by_prompt.items()}
     facts = {"model": name, "rows": len(by_prompt["pass@1"]), "dropped_rows": rows.dropped, "samples": exam.samples}
+    facts["unscored_samples"] = unscored
     result = {"format": FORMAT, **facts, "scores": scores, "settings": plan.settings.model_dump()}
     files.write_text(folder / "eval.json", json.dumps(result, indent=2))
     say(f"\n{name} on {facts['rows']:,} rows ({rows.dropped:,} dropped), with 95% intervals:")
     for metric, score in scores.items():
         say(f"{metric:14}{score['value']:7.1%}  ({score['low']:.1%} to {score['high']:.1%})")
+    if unscored:
+        warn(
+            f"{unscored:,} samples got no score, and are left out. So is each row with fewer than k scores from pass@k."
+        )
     say(f"Every sample is in {folder}")
 
 
-def _sit(roller: Roller, rows: Rows, exam: Exam, folder: Path) -> dict[str, list[float]]:
+def _point_to_trained_model(name: str, trained: Path) -> None:
+    """A training command's own arguments name the model that it started from."""
+    is_of_the_run = Path(name).absolute().is_relative_to(trained.parent.absolute())
+    if trained.is_dir() and not is_of_the_run:
+        say(f"This scores {name}. For the trained model, add policy.model_name={trained}")
+
+
+def _sit(roller: Roller, rows: Rows, exam: Exam, folder: Path) -> tuple[dict[str, list[float]], int]:
+    """Each metric's value for each prompt, and how many samples got no score."""
     settings, chosen = roller.policy.plan.settings, range(len(rows))[: exam.rows]
     answer = answer_of if "math" in settings.env.rewards else lambda reply: parse_completion(reply).answer
-    by_prompt = defaultdict(list)
+    by_prompt, unscored = defaultdict(list), 0
     for chunk in batched(chosen, settings.grpo.num_prompts_per_step):
         progress = {"global_step": 0, "max_steps": 1, "epoch": 0.0}
         batch = roller.roll([rows.prompt(row) for row in chunk], exam.samples, [STREAM, chunk[0]], progress, Outcome())
-        lines.append(folder / lines.SAMPLES, sample_lines(batch, batch.scores.total.size))
-        for group, passed in zip(
-            batch.groups, np.greater_equal(batch.scores.total, exam.pass_reward).tolist(), strict=True
-        ):
+        lines.append(folder / lines.SAMPLES, sample_lines(batch, batch.scores.total.size, "validation"))
+        for group, totals in zip(batch.groups, batch.scores.total, strict=True):
+            scored = ~np.isnan(totals)
+            passed = (totals[scored] >= exam.pass_reward).tolist()
+            unscored += len(group) - len(passed)
             for k in sorted({exam.samples, *(2**power for power in range(exam.samples.bit_length()))}):
-                by_prompt[f"pass@{k}"].append(pass_rates.pass_at(k, passed))
-            if exam.samples > 1:
-                answers = [answer(episode.completion) for episode in group]
+                if k <= len(passed):
+                    by_prompt[f"pass@{k}"].append(pass_rates.pass_at(k, passed))
+            if exam.samples > 1 and passed:
+                answers = [answer(episode.completion) for episode in compress(group, scored)]
                 by_prompt[f"majority@{exam.samples}"].append(pass_rates.majority(answers, passed))
         say(f"{chunk[-1] + 1:,} of {len(chosen):,} rows")
-    return by_prompt
+    return by_prompt, unscored
 
 
 def _picked(given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -24,6 +24,18 @@ class NegativeLogLikelihood:
 
 
 @dataclass(frozen=True)
+class LikelihoodBySource:
+    """The same loss, with each source's part of it as a figure. Reads `source`, which counts from 0."""
+
+    sources: int
+    tokenwise = True
+
+    def __call__(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        losses = -logprobs
+        return losses, {f"source_{at}": losses.detach() * (values["source"] == at) for at in range(self.sources)}
+
+
+@dataclass(frozen=True)
 class PolicyLoss:
     """GRPO's loss. Reads `advantages`, `weights` and `sampler_logprobs`, and with a KL term `reference_logprobs`.
 

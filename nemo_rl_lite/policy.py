@@ -17,6 +17,7 @@ from nemo_rl_lite.batching import deal
 from nemo_rl_lite.data.encoder import Encoder
 from nemo_rl_lite.data.row import Message, Row
 from nemo_rl_lite.data.tokenizer import Tokenizer
+from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
 from nemo_rl_lite.files import published
 from nemo_rl_lite.plan import Plan
 from nemo_rl_lite.types import Completion, Distribution, Loss, Request, Sample, Stops, Update
@@ -25,6 +26,13 @@ from nemo_rl_lite.types import Completion, Distribution, Loss, Request, Sample, 
 class Workers(Protocol):
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Calls a method of `Worker` on every rank, each with its own arguments."""
+
+
+def refuse_starting_model(plan: Plan, folder: Path) -> None:
+    """It may be an export of ours, but resuming, the reference model and LoRA's adapters all need it as it is."""
+    for name in filter(None, (plan.model_name, plan.settings.policy.tokenizer.name)):
+        if Path(name).exists() and Path(name).resolve() == folder.resolve():
+            raise UserError(f"{folder} is in the way: it is the starting model. Choose another folder.")
 
 
 class Policy:
@@ -37,6 +45,10 @@ class Policy:
             min(tokenizer.vocab_size, plan.model.vocab_size), generation.temperature, generation.top_k, generation.top_p
         )
         """What `policy.generation` asks for. To train on samples, pass it to `logprobs` and `train_step`."""
+        self.updates = 0
+        """The calls of `train_step` that have returned."""
+        self.is_sound = True
+        """False after an error that may have left the ranks out of step with each other, or one of them dead."""
         self._replica_of: dict[int, int] = {}
 
     def encode_prompt(self, prompt: str | list[Message]) -> np.ndarray:
@@ -63,7 +75,7 @@ class Policy:
         shares = [[one for one in requests if self._replica_of[one.seed] == replica] for replica in range(replicas)]
         rest = self.sampling_distribution, stops or self.stops, continues
         calls = [(share, *rest) for share in shares for _ in range(layout.tp)]
-        results = self.workers.call("sample", calls * layout.pp)[: len(calls)]
+        results = self._call("sample", calls * layout.pp)[: len(calls)]
         by_seed = {
             request.seed: completion
             for share, completions in zip(shares, results[:: layout.tp], strict=True)
@@ -102,9 +114,13 @@ class Policy:
         """
         if not (tokens := sum(sample.trained_tokens for sample in samples)):
             raise ValueError("These samples have no trained token.")
+        if uneven := [one for one in samples if one.values.keys() != samples[0].values.keys()]:
+            names = sorted(uneven[0].values.keys() ^ samples[0].values.keys())
+            raise ValueError(f"Every sample needs the same values, and only some have {', '.join(names)}.")
         denominator = denominator or tokens
         arguments = distribution, loss, denominator, learning_rate
         updates: list[Update] = self._deal_and_call("train_step", samples, *arguments, whole_groups=whole_groups)[1]
+        self.updates += 1
         sums: Counter[str] = Counter()
         for update in updates:
             sums.update(update.figures)
@@ -113,6 +129,7 @@ class Policy:
 
     def export_hf(self, folder: Path | str) -> None:
         """Writes a folder that `AutoModelForCausalLM` and `AutoTokenizer` load. It appears whole or not at all."""
+        refuse_starting_model(self.plan, Path(folder))
         with published(Path(folder).absolute()) as draft:
             self._call_all("export_weights", draft, hub.pinned(self.plan.model_name))
             self.describe(draft)
@@ -142,6 +159,7 @@ class Policy:
 
     def save(self, folder: Path | str) -> None:
         """Weights and optimizer, which `load` takes in any layout."""
+        refuse_starting_model(self.plan, Path(folder))
         with published(Path(folder).absolute()) as draft:
             self.start_saving(draft, draft)
             self.is_saved(wait=True)
@@ -153,7 +171,7 @@ class Policy:
         """By their names within `folder`. The ranks share the reading."""
         ranks = self.plan.layout.world_size
         by_size = sorted(files, key=lambda file: file.stat().st_size)
-        results = self.workers.call("checksums", [(by_size[rank::ranks],) for rank in range(ranks)])
+        results = self._call("checksums", [(by_size[rank::ranks],) for rank in range(ranks)])
         return {str(file.relative_to(folder)): value for result in results for file, value in result.items()}
 
     def describe(self, folder: Path) -> None:
@@ -177,7 +195,19 @@ class Policy:
         return Encoder(self.tokenizer, None, data.rows_hold_markers, data.leave_out)
 
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:
-        return self.workers.call(method, [arguments] * self.plan.layout.world_size)
+        return self._call(method, [arguments] * self.plan.layout.world_size)
+
+    def _call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
+        try:
+            return self.workers.call(method, arguments)
+        except RunError as error:
+            is_alone = self.plan.layout.world_size == 1 and not isinstance(error, WorkerLost)
+            only_writing_failed = method == "is_saved" and not isinstance(error, WorkerError)
+            self.is_sound &= is_alone or only_writing_failed
+            raise
+        except BaseException:
+            self.is_sound = False
+            raise
 
     def _deal_and_call(
         self,
@@ -197,7 +227,7 @@ class Policy:
         shares = [[[samples[index] for index in members] for members in microbatches] for microbatches in dealt]
         peers = plan.layout.tp * plan.layout.cp
         calls = [(share, distribution, *arguments) for share in shares for _ in range(peers)]
-        return dealt, self.workers.call(method, calls * plan.layout.pp)[-len(calls) :: peers]
+        return dealt, self._call(method, calls * plan.layout.pp)[-len(calls) :: peers]
 
     def _check_requests(self, requests: Sequence[Request]) -> None:
         prompts: dict[int, np.ndarray] = {}

@@ -1,20 +1,22 @@
 """One run, from its Plan to its exported model."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite import checksums, hub
 from nemo_rl_lite.algorithms.grpo import Grpo
 from nemo_rl_lite.algorithms.loop import Algorithm, train
+from nemo_rl_lite.algorithms.rehearsal import rehearse
 from nemo_rl_lite.algorithms.rollout import Roller
 from nemo_rl_lite.algorithms.sft import Sft
 from nemo_rl_lite.checkpoints import Checkpoints, Progress, read_state
 from nemo_rl_lite.data.completions import CompletionReader
 from nemo_rl_lite.data.prepare import Prepared, prepare
-from nemo_rl_lite.errors import Stopped, UserError, WorkerError
+from nemo_rl_lite.errors import RunError, Stopped, UserError, WorkerError
 from nemo_rl_lite.plan import Plan
 from nemo_rl_lite.policy import Policy, Workers
 from nemo_rl_lite.preflight import host_memory
@@ -23,7 +25,7 @@ from nemo_rl_lite.rewards import functions, tools
 from nemo_rl_lite.rewards.environment import Environment
 from nemo_rl_lite.schedule import Batches
 from nemo_rl_lite.stopping import StopRequests
-from nemo_rl_lite.tracking import summary
+from nemo_rl_lite.tracking import room, summary
 from nemo_rl_lite.tracking.console import say, warn
 from nemo_rl_lite.tracking.log import Log
 from nemo_rl_lite.tracking.record import Record, identity_of
@@ -43,16 +45,25 @@ class Ready:
     record: Record
     identity: dict[str, Any]
     steps: int
+    batch_limit: int | None = None
+    functions: dict[str, str] = field(default_factory=dict)
+    """A digest of each reward's and tool's file."""
 
     @property
     def is_finished(self) -> bool:
-        return self.record.finished_steps >= self.steps
+        return self.record.has_finished(self.steps, self.batch_limit)
+
+    def checkpoints(self) -> Checkpoints:
+        record = self.record
+        return Checkpoints(record.folder, self.plan.settings.checkpointing, self.identity, warn, record.note_saved)
 
 
-def run(plan: Plan, launcher: Launcher) -> None:
+def run(plan: Plan, launcher: Launcher, started: float | None = None) -> None:
+    """`started` is when the job did, by `time.time()`, if that was earlier."""
+    started = started or time.time()
     with prepared(plan) as ready:
         if has_work(ready):
-            _train_with_restarts(ready, launcher)
+            _train_with_restarts(ready, launcher, started)
 
 
 def has_work(ready: Ready) -> bool:
@@ -72,6 +83,7 @@ def prepared(plan: Plan, announce: bool = True) -> Iterator[Ready]:
     settings, record = plan.settings, Record(plan.settings.output_dir)
     host_memory.check_this_machine(plan)
     with record.locked():
+        record.check_room()
         weights = None if settings.dry_run else hub.fetch_weights_meanwhile(plan.model_name)
         plan = record.with_stored_tokenizer(plan)
         data = checked_data(plan)
@@ -79,7 +91,12 @@ def prepared(plan: Plan, announce: bool = True) -> Iterator[Ready]:
         record.check(identity, data=data, takes_new_tokens=settings.data.resume_with_new_tokens)
         plan = record.with_stored_sizes(plan)
         facts = summary.plan_facts(plan, data)
-        ready = Ready(plan, data, record, identity, facts["steps"])
+        named = [] if settings.algorithm == "sft" else [*settings.env.rewards, *settings.env.tools]
+        ready = Ready(plan, data, record, identity, facts["steps"], facts["batch_limit"], functions.digests(named))
+        if not ready.is_finished:
+            _check_room_for_models(ready)
+        if settings.dry_run:
+            rehearse(plan, data, ready.steps)
         if not record.has_started or not (settings.dry_run or ready.is_finished):
             record.write_plan(plan, data, facts)
         if announce:
@@ -105,12 +122,24 @@ def checked_data(plan: Plan) -> Prepared:
     return data
 
 
-def _train_with_restarts(ready: Ready, launcher: Launcher) -> None:
-    settings, folder = ready.plan.settings, ready.record.folder
-    checkpoints = Checkpoints(folder, settings.checkpointing, ready.identity)
+def _check_room_for_models(ready: Ready) -> None:
+    record, checkpoints = ready.record, ready.checkpoints()
+    checkpoints.recover()
+    room.check_export(ready.plan, record.folder / "hf", record.has_started or bool(checkpoints.complete()))
+    checkpoints.check_room()
+    if record.has_saved and not checkpoints.complete():
+        start = f", with policy.model_name={record.folder / 'hf'}" if (record.folder / "hf").is_dir() else ""
+        raise UserError(
+            f"{checkpoints.folder} holds no checkpoint to go on from, and a start from step 0 would replace this "
+            f"run's results. Bring one back, or set another output_dir{start}."
+        )
+
+
+def _train_with_restarts(ready: Ready, launcher: Launcher, started: float) -> None:
+    settings, folder, checkpoints = ready.plan.settings, ready.record.folder, ready.checkpoints()
     _resume_point(ready, checkpoints, of_shards=None)  # refuses what it can before any worker starts
     with ExitStack() as stack:
-        stop = stack.enter_context(StopRequests(folder, settings.checkpointing.budget_seconds))
+        stop = stack.enter_context(StopRequests(folder, settings.checkpointing.budget_seconds, time.time() - started))
         environment = None if settings.algorithm == "sft" else stack.enter_context(Environment(settings.env, warn))
         start_workers = stack.enter_context(launcher(ready.plan, folder / "logs"))
         for restarts_left in range(settings.cluster.max_restarts, -1, -1):
@@ -153,13 +182,32 @@ def _train(
         policy.load(checkpoint)
         checkpoints.prune()
     record.write_run(ready.identity)
+    if checkpoint:
+        record.note_saved()
+    for warning in record.note_functions(ready.functions, progress.step):
+        warn(warning)
     algorithm: Algorithm
     algorithm = (
         Grpo(Roller(policy, environment), ready.data, batches) if environment else Sft(policy, ready.data, batches)
     )
-    with Log(ready.plan.settings, progress.step, ready.steps) as log:
-        train(algorithm, progress, log, checkpoints, stop)
-    policy.export_hf(record.folder / "hf")
-    checkpoints.settle(policy, wait=True)
-    record.write_run(ready.identity, finished_steps=ready.steps)
-    say(f"Done. The model is in {record.folder / 'hf'}")
+    with Log(ready.plan.settings, progress.step, ready.steps, progress.metrics) as log:
+        progress = train(algorithm, progress, log, checkpoints, stop)
+        _save_and_export(policy, progress, checkpoints, record.folder / "hf")
+        record.write_run(ready.identity, progress.step, progress.batches_taken)
+    early = f" The data ran out in step {progress.step}." if progress.step < ready.steps else ""
+    say(f"Done.{early} The model is in {record.folder / 'hf'}")
+
+
+def _save_and_export(policy: Policy, progress: Progress, checkpoints: Checkpoints, folder: Path) -> None:
+    """Neither's failure costs the other. The export is the smaller, and may fit where the checkpoint did not."""
+    try:
+        if checkpoints.settings.enabled and progress.step > checkpoints.newest_step:
+            checkpoints.save(policy, progress)
+            checkpoints.settle(policy, wait=True)
+    except RunError as error:
+        if not policy.is_sound:
+            raise
+        checkpoints.abandon()
+        policy.export_hf(folder)
+        raise RunError(f"{error}\nThe last checkpoint may be missing, but the model is in {folder}") from None
+    policy.export_hf(folder)

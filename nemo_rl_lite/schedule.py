@@ -16,9 +16,27 @@ class Batches:
         self.size = plan.batch_size if settings.algorithm == "sft" else settings.grpo.num_prompts_per_step
         self.per_epoch = math.ceil(rows / self.size)
         self.steps = settings.loop.max_num_steps or settings.loop.max_num_epochs * self.per_epoch
+        """At most: with dynamic sampling, a step may take several batches."""
+        self.limit = None if settings.loop.max_num_steps else self.steps
+        """The batches that the run may take, if it is measured in epochs."""
         self.taken = 0
         """All that a checkpoint needs to hold of the position in the data, and of the samples' seeds."""
         self._epoch, self._order = -1, np.arange(rows)
+
+    @property
+    def is_used_up(self) -> bool:
+        return self.limit is not None and self.taken >= self.limit
+
+    def ends_with(self, step: int) -> bool:
+        return step >= self.steps or self.is_used_up
+
+    def learning_rate(self, step: int) -> float:
+        """Of the step that is about to begin. In a run of epochs the decay follows the data, and so ends with it."""
+        megatron = self.settings.policy.megatron_cfg
+        follows_data = (
+            self.limit and not megatron.scheduler.lr_decay_iters and step > megatron.scheduler.lr_warmup_iters
+        )
+        return learning_rate(self.taken + 1 if follows_data else step, self.steps, megatron)
 
     def take(self) -> list[int]:
         epoch, position = divmod(self.taken, self.per_epoch)

@@ -1,48 +1,75 @@
 """Requests to save and exit: a signal, a wall-clock budget, or a file that a launcher creates."""
 
+import atexit
+import os
 import signal
-import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 STOP_FILE = "STOP"
+JOB_START = "NEMO_RL_LITE_JOB_START"
+"""Set by a Slurm job's script, in seconds since 1970."""
+ECHO_SECONDS = 0.1
+"""`timeout` signals its command and then the command's group. A Ctrl-C that soon after another is the same one."""
+LINGER_SECONDS = 5
+"""For so long after a stop, more of the same signal does not cut the program's last words short."""
 
 
 class StopRequests:
-    def __init__(self, output_dir: Path, budget_seconds: float | None) -> None:
+    def __init__(self, output_dir: Path, budget_seconds: float | None, spent_seconds: float = 0.0) -> None:
         self.file = output_dir / STOP_FILE
-        self.deadline = budget_seconds and time.monotonic() + budget_seconds
+        self.deadline = budget_seconds and time.monotonic() + budget_seconds - spent_seconds
         self.received: signal.Signals | None = None
-        self._longest_step = 0.0
+        self._received_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._receive) for number in SIGNALS}
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            numbers = [number for number in SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+            self._previous = {number: signal.signal(number, self._receive) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
-            signal.signal(number, handler)
+            if number == self.received != signal.SIGINT:
+                _linger(number, handler)
+            else:
+                signal.signal(number, handler)
 
     def reason(self, step_seconds: float = 0.0) -> str | None:
-        """Why no further step should start, if none should."""
-        self._longest_step = max(self._longest_step, step_seconds)
+        """Why no further step should start, if none should. `step_seconds` must cover it and a save after it."""
         if self.received:
             return f"on {self.received.name}"
         if self.file.exists():
             self.file.unlink()
             return f"as {self.file} asked"
-        if self.deadline and time.monotonic() + self._longest_step > self.deadline:
+        if self.deadline and time.monotonic() + step_seconds > self.deadline:
             return "as checkpointing.checkpoint_must_save_by allows no more"
         return None
 
     def _receive(self, number: int, _: object) -> None:
         if self.received == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.received = signal.Signals(number)
+            if time.monotonic() - self._received_at > ECHO_SECONDS:
+                raise KeyboardInterrupt
+            return
+        self.received, self._received_at = signal.Signals(number), time.monotonic()
         if number == signal.SIGINT:
-            print("\nStopping after this step. Press Ctrl-C again to stop at once.", file=sys.stderr)
+            with suppress(OSError):  # the same Ctrl-C may have ended the `tee` that reads this
+                os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n")
+
+
+def _linger(number: int, previous: Any) -> None:
+    until = time.monotonic() + LINGER_SECONDS
+
+    def receive(*_: object) -> None:
+        if time.monotonic() > until:
+            signal.signal(number, previous)
+            signal.raise_signal(number)
+
+    signal.signal(number, receive)
+    atexit.register(signal.signal, number, signal.SIG_IGN)  # Python drops its handlers before it has ended

@@ -81,6 +81,9 @@ class Worker:
     def is_saved(self, wait: bool) -> bool:
         return self.checkpointer.is_saved(wait)
 
+    def saving_progress(self) -> object:
+        return self.checkpointer.progress() if self.plan.trains else None
+
     def load(self, folder: Path) -> None:
         self.sampler.release()
         self.checkpointer.load(folder)

@@ -14,7 +14,7 @@ import cloudpickle
 from nemo_rl_lite.data.cache import Cache
 from nemo_rl_lite.data.tokenizer import load_tokenizer
 from nemo_rl_lite.doctor.processes import gpu_environment
-from nemo_rl_lite.errors import RunError, UserError, WorkerError
+from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
 from nemo_rl_lite.policy import Policy
 from nemo_rl_lite.preflight.hardware import local_gpus
 
@@ -62,7 +62,7 @@ class Ranks:
                     if failed:
                         raise results[pipe]
         except (EOFError, ConnectionError):
-            raise WorkerError("A worker died.") from None
+            raise WorkerLost("A worker died.") from None
         return [results[pipe] for pipe in self.pipes]
 
 

@@ -1,15 +1,16 @@
 import json
+import re
 from itertools import combinations
 from statistics import fmean
 
 import pytest
 
+from nemo_rl_lite.cli import main
 from nemo_rl_lite.compose import Composer
-from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.evaluation import Exam, evaluate
 from nemo_rl_lite.pass_rates import majority, pass_at, with_interval
 
-from .jobs import GRPO, SFT
+from .jobs import GRPO, REWARDS, SFT
 from .ranks import forked
 
 
@@ -48,6 +49,17 @@ def test_a_checkpoint_scores_as_its_export_does_in_any_layout(job):
     )
 
 
-def test_a_setting_that_it_would_ignore_is_refused():
-    with pytest.raises(UserError, match=r"no use for grpo\.max_num_steps"):
-        evaluate({}, ["grpo.max_num_steps"], Exam(), forked)
+def test_it_takes_a_training_command_s_arguments_and_names_those_that_it_leaves_out(job, monkeypatch, capsys):
+    monkeypatch.setattr("nemo_rl_lite.launch.on_ray.on_ray", forked)
+    job.run(GRPO)
+    assert main(["eval", *job.arguments(GRPO), "dry_run=true"]) == 0 and not list(job.folder.glob("eval_*"))
+    assert main(["eval", *job.arguments(GRPO), "--samples", "2"]) == 0 and (job.folder / "eval_1/eval.json").exists()
+    output = capsys.readouterr().out
+    assert re.search(r"only for training: .*grpo\.max_num_steps", output)
+    assert f"add policy.model_name={job.folder / 'hf'}" in output
+
+
+def test_a_sample_without_a_score_counts_neither_as_right_nor_as_wrong(job):
+    scores = sit(job, job.model, **{"env.rewards": [f"{REWARDS}:right_or_failed"]})
+    assert scores["pass@1"]["value"] == 1 and "pass@4" not in scores
+    assert json.loads((job.folder / "eval_1/eval.json").read_text())["unscored_samples"] == 10

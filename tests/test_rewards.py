@@ -6,11 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from nemo_rl_lite.algorithms.rollout import Episode, reward_arguments
+from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.rewards import exact_match_reward, format_reward, length_reward, math_reward
 from nemo_rl_lite.rewards.environment import Environment, TrainerState
 from nemo_rl_lite.rewards.tools import calls_in
 from nemo_rl_lite.settings import Env
+from nemo_rl_lite.types import Completion
 
 from .data.fixtures import assistant
 from .jobs import REWARDS, ROOT
@@ -65,12 +68,13 @@ def test_the_text_rewards():
     assert length_reward([[1], [1] * 4], STATE) == [-0.25, -1]
 
 
-def test_g9_each_failure_is_counted_and_costs_only_its_own_sample():
-    warnings, groups = [], [["-1", "-1", "none", "-1"], ["1", "raise", "nan", "2"], ["hang", "3", "exit", "4"]]
+def test_g9_each_failure_is_counted_and_costs_only_its_own_group():
+    sound = [["-1", "none"], ["1", "2"], ["3", "4"], ["5", "6"]]
+    warnings, groups = [], [*sound, ["nan", "2"], ["1", "raise"], ["hang", "3"], ["exit", "4"]]
     with Environment(Env(rewards=[f"{REWARDS}:moody"], timeout_seconds=1.5, num_workers=2), warnings.append) as env:
         scores = env.score([{"completions": group} for group in groups], STATE)
-        np.testing.assert_equal(scores.total, [[-1, -1, np.nan, -1], [1, np.nan, np.nan, 2], [np.nan, 3, np.nan, 4]])
-        assert scores.failures == 4 and "failed on 4 of 12" in warnings[0]
+        np.testing.assert_equal(scores.total, [[-1, np.nan], [1, 2], [3, 4], [5, 6], [np.nan, 2], *[[np.nan] * 2] * 3])
+        assert scores.failures == 7 and "failed on 7 of 16" in warnings[0]
         with pytest.raises(RunError, match=r"(?s)Traceback.*ZeroDivisionError"):
             for _ in range(3):
                 env.score([{"completions": ["raise", "raise", "1"]}], STATE)
@@ -81,6 +85,14 @@ def test_an_async_function_written_for_trl_is_weighted_with_another():
     with Environment(Env(rewards=[f"{REWARDS}:as_for_trl", "exact_match"], reward_weights=[1, 10]), print) as env:
         scores = env.score([lists], STATE)
     assert scores.total.tolist() == [[7, 18]] and scores.logged == {"asked": [2]}
+
+
+def test_w11_completion_ids_hold_no_tool_output():
+    episode = Episode(Prompt(np.array([1]), "p", {}), 0, 0)
+    episode.add_turn(Completion(np.array([2, 3]), np.zeros(2), True), "call")
+    episode.add_results([{"name": "halve"}], ["1.5"], [7, 7])
+    episode.add_turn(Completion(np.array([4]), np.zeros(1), True), "reply")
+    assert reward_arguments([episode])["completion_ids"] == [[2, 3, 4]]
 
 
 def test_tool_calls_are_found_and_the_model_reads_of_their_failures():

@@ -13,11 +13,19 @@ def needs_level(completions, level, **_):
     return [float(value) for value in level]
 
 
+def spread_by_level(level, **_):
+    return [at * value for at, value in enumerate(level)]
+
+
 def held(completion_ids, trainer_state, **_):
     """`even_share`, which stands still in step 3 for as long as the file that HOLD names is there."""
     while trainer_state.global_step == 2 and os.path.exists(os.environ.get("HOLD", "")):
         time.sleep(0.05)
     return even_share(completion_ids)
+
+
+def right_or_failed(completions, **_):
+    return [float("nan"), *[1.0] * (len(completions) - 1)]
 
 
 def broken(completions, **_):

@@ -10,10 +10,12 @@ from nemo_rl_lite.advantages import group_advantages, has_signal, overlong_penal
 from nemo_rl_lite.algorithms.outcome import FORWARD, FORWARD_AND_BACKWARD, Outcome
 from nemo_rl_lite.algorithms.rollout import Episode, Roller, Rollouts
 from nemo_rl_lite.algorithms.rollout_log import rollout_metrics, sample_lines
+from nemo_rl_lite.algorithms.signal_watch import SignalWatch
 from nemo_rl_lite.data.prepare import Prepared
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.losses import PolicyLoss, loss_weights
 from nemo_rl_lite.schedule import Batches
+from nemo_rl_lite.tracking.console import warn
 from nemo_rl_lite.types import Sample, Update
 
 TRAINING, VALIDATION = 0, 1
@@ -26,13 +28,20 @@ class Grpo:
         self.settings = settings = self.policy.plan.settings
         correction = {"use_importance_sampling_correction": settings.corrects_for_sampler}
         self.loss = PolicyLoss(settings.loss_fn.model_copy(update=correction))
+        self._signal = SignalWatch(warn)
 
     def step(self, step: int, learning_rate: float, outcome: Outcome) -> None:
         grpo, plan = self.settings.grpo, self.policy.plan
-        groups, rewards = self._gather(step, outcome)
+        first_batch, groups, rewards = self._gather(step, outcome)
         advantages = group_advantages(
             rewards, normalize=grpo.normalize_rewards, leave_one_out=grpo.use_leave_one_out_baseline
         )
+        of_first_batch = {
+            group[0].group: row
+            for group, row in zip(groups, advantages, strict=True)
+            if any(group is other for other in first_batch.groups)
+        }
+        outcome.samples = sample_lines(first_batch, self.settings.logger.num_samples_per_step, "train", of_first_batch)
         samples = [
             episode.as_sample(index).with_values(advantages=advantage)
             for index, group in enumerate(groups)
@@ -47,29 +56,35 @@ class Grpo:
         minibatches = list(batched(samples, plan.batch_size)) * grpo.num_iterations
         outcome.add_updates([self._update(minibatch, learning_rate, outcome) for minibatch in minibatches])
 
-    def validate(self, step: int, rows: range) -> dict[str, float]:
+    def validate(self, step: int, rows: range, outcome: Outcome) -> None:
         assert self.data.validation
         prompts = [self.data.validation.prompt(row) for row in rows]
-        return rollout_metrics([self.roller.roll(prompts, 1, [VALIDATION], self._progress(step), Outcome())], "val")
+        batch = self.roller.roll(prompts, 1, [VALIDATION], self._progress(step), Outcome())
+        outcome.metrics |= rollout_metrics([batch], "val", self.data.validation.is_mix)
+        outcome.samples += sample_lines(batch, self.settings.logger.num_samples_per_step, "validation")
 
-    def _gather(self, step: int, outcome: Outcome) -> tuple[list[list[Episode]], np.ndarray]:
+    def _gather(self, step: int, outcome: Outcome) -> tuple[Rollouts, list[list[Episode]], np.ndarray]:
         """One batch of prompts; or with dynamic sampling, as many as it takes to fill the step with useful groups."""
         grpo = self.settings.grpo
         batches: list[Rollouts] = []
         kept: list[tuple[list[Episode], np.ndarray]] = []
         while not batches or (grpo.use_dynamic_sampling and len(kept) < grpo.num_prompts_per_step):
-            if len(batches) == grpo.dynamic_sampling_max_gen_batches:
+            if self.batches.is_used_up and (kept or step > 1):
+                break
+            if self.batches.is_used_up or len(batches) == grpo.dynamic_sampling_max_gen_batches:
                 raise RunError(self._why_no_signal(batches, len(kept)))
+            progress = self._progress(step - 1)
             prompts = [self.data.train.prompt(row) for row in self.batches.take()]
-            key, progress = [TRAINING, self.batches.taken], self._progress(step - 1)
+            key = [TRAINING, self.batches.taken]
             batches.append(batch := self.roller.roll(prompts, grpo.num_generations_per_prompt, key, progress, outcome))
+            self._signal.see(batch.scores.total, self.batches.taken, self.batches.ends_with(step))
             for group, scores in zip(batch.groups, batch.scores.total, strict=True):
                 if has_signal(scores) or not grpo.use_dynamic_sampling:
                     kept.append((group, scores - self._penalties(group)))
-        outcome.metrics |= rollout_metrics(batches, "train")
-        outcome.samples = sample_lines(batches[0], self.settings.logger.num_samples_per_step)
+        outcome.metrics |= rollout_metrics(batches, "train", self.data.train.is_mix)
+        kept = kept or [(batches[0].groups[0], batches[0].scores.total[0])]  # the data's last rows taught nothing
         groups, rewards = zip(*kept[: grpo.num_prompts_per_step], strict=True)
-        return list(groups), np.stack(rewards)
+        return batches[0], list(groups), np.stack(rewards)
 
     def _penalties(self, group: list[Episode]) -> np.ndarray | float:
         shaping = self.settings.grpo.reward_shaping
@@ -103,7 +118,7 @@ class Grpo:
         return {
             "global_step": steps_done,
             "max_steps": self.batches.steps,
-            "epoch": steps_done / self.batches.per_epoch,
+            "epoch": self.batches.taken / self.batches.per_epoch,
         }
 
     def _why_no_signal(self, batches: list[Rollouts], kept: int) -> str:

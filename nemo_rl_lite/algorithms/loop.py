@@ -1,19 +1,24 @@
-"""The one training loop."""
+"""The one training loop. However it ends, it saves the finished steps if the workers still can."""
 
 import math
-from contextlib import nullcontext
+import time
+from contextlib import nullcontext, suppress
 from typing import Protocol
 
 from nemo_rl_lite.algorithms.outcome import Outcome
+from nemo_rl_lite.algorithms.pace import Pace
 from nemo_rl_lite.checkpoints import Checkpoints, Progress
 from nemo_rl_lite.data.prepare import Prepared
-from nemo_rl_lite.errors import RunError, Saved, Stopped, UserError
+from nemo_rl_lite.errors import RunError, Saved, Stopped, UserError, WorkerLost
 from nemo_rl_lite.policy import Policy
-from nemo_rl_lite.schedule import Batches, learning_rate
+from nemo_rl_lite.schedule import Batches
 from nemo_rl_lite.stopping import StopRequests
+from nemo_rl_lite.tracking.console import say, warn
 from nemo_rl_lite.tracking.log import Log
 
 MOST_SKIPPED_STEPS = 3
+PATIENCE_SECONDS, AFTER_A_LOSS_SECONDS = 30, 1
+"""After a worker's error, the wait for a checkpoint that has stopped growing. Without that worker, it seldom will."""
 
 
 class Algorithm(Protocol):
@@ -22,45 +27,102 @@ class Algorithm(Protocol):
     batches: Batches
 
     def step(self, step: int, learning_rate: float, outcome: Outcome) -> None: ...
-    def validate(self, step: int, rows: range) -> dict[str, float]: ...
+    def validate(self, step: int, rows: range, outcome: Outcome) -> None: ...
 
 
-def train(algorithm: Algorithm, progress: Progress, log: Log, checkpoints: Checkpoints, stop: StopRequests) -> None:
-    policy, batches, settings = algorithm.policy, algorithm.batches, algorithm.policy.plan.settings
-    loop, saving = settings.loop, settings.checkpointing
-    validation_rows = range(len(algorithm.data.validation or ()))[: loop.max_val_samples]
-    batches.taken = progress.batches_taken
-    if progress.step == 0 and loop.val_at_start:
-        log.step(0, algorithm.validate(0, validation_rows))
+def train(algorithm: Algorithm, progress: Progress, log: Log, checkpoints: Checkpoints, stop: StopRequests) -> Progress:
+    """Returns after the last step, which it leaves to the caller to save."""
+    loop = _Loop(algorithm, progress, log, checkpoints, stop)
+    try:
+        loop.run()
+    except (Stopped, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # a closed pipe makes the console raise SystemExit
+        loop.rescue(error)
+        raise
+    return loop.progress
 
-    for step in range(progress.step + 1, batches.steps + 1):
-        rate, is_last = learning_rate(step, batches.steps, settings.policy.megatron_cfg), step == batches.steps
-        profile = log.folder / "profiles" / f"step_{step}.json"
-        with policy.profiled(profile) if step in settings.logger.profile_steps else nullcontext():
+
+class _Loop:
+    def __init__(
+        self, algorithm: Algorithm, progress: Progress, log: Log, checkpoints: Checkpoints, stop: StopRequests
+    ) -> None:
+        self.algorithm, self.progress, self.log = algorithm, progress, log
+        self.checkpoints, self.stop = checkpoints, stop
+        self.policy, self.batches, self.settings = algorithm.policy, algorithm.batches, algorithm.policy.plan.settings
+        self.validation_rows = range(len(algorithm.data.validation or ()))[: self.settings.loop.max_val_samples]
+        self.pace = Pace(self.policy.plan, len(self.validation_rows))
+        self.updates = self.policy.updates
+        """The policy's, when `progress` was reached."""
+
+    def run(self) -> None:
+        saving, batches = self.settings.checkpointing, self.batches
+        batches.taken = self.progress.batches_taken
+        if self.progress.step == 0 and self.settings.loop.val_at_start:
+            self._validate_and_log(0, Outcome())
+        while not batches.ends_with(self.progress.step):
+            self._take_step(step := self.progress.step + 1)
+            _check(self.progress, saving.metric_name)
+            if batches.ends_with(step):
+                return
+            needed = self.pace.seconds_needed(self._validates(step + 1), self.checkpoints.last_save_seconds())
+            reason = self.stop.reason(needed)
+            if saving.enabled and (reason or step % saving.save_period == 0):
+                self.checkpoints.save(self.policy, self.progress)
+            self.checkpoints.settle(self.policy, wait=bool(reason))
+            if reason:
+                stopped = f"Stopped after step {step} of {batches.steps}, {reason}."
+                if saving.enabled:
+                    raise Saved(f"{stopped} The same command goes on from there.")
+                raise Stopped(f"{stopped} Checkpointing is off.")
+
+    def rescue(self, error: BaseException) -> None:
+        """Nothing is pruned here: the newest weights may be what went wrong."""
+        checkpoints, policy = self.checkpoints, self.policy
+        if policy.is_sound:
+            with suppress(RunError):  # the save below takes its place
+                checkpoints.settle(policy, wait=True, prunes=False)
+        is_unsaved = self.settings.checkpointing.enabled and self.progress.step > checkpoints.newest_step
+        if is_unsaved and policy.is_sound and policy.updates == self.updates:
+            try:
+                checkpoints.save(policy, self.progress)
+                checkpoints.settle(policy, wait=True, prunes=False)
+            except RunError as failure:
+                warn(f"Step {self.progress.step} could not be saved: {failure}")
+        checkpoints.outwait(AFTER_A_LOSS_SECONDS if isinstance(error, WorkerLost) else PATIENCE_SECONDS)
+        if checkpoints.newest_step:
+            say(f"The run is saved up to step {checkpoints.newest_step}.")
+
+    def _take_step(self, step: int) -> None:
+        rate = self.batches.learning_rate(step)
+        profile = self.log.folder / "profiles" / f"step_{step}.json"
+        with self.policy.profiled(profile) if step in self.settings.logger.profile_steps else nullcontext():
             outcome = Outcome({"train/lr": rate})
-            algorithm.step(step, rate, outcome)
-            outcome.close(policy)
-        metrics = outcome.metrics
-        if validation_rows and (_is_due(step, loop.val_period) or (is_last and loop.val_at_end is not False)):
-            metrics |= algorithm.validate(step, validation_rows)
-        log.step(step, metrics, outcome.samples)
+            self.algorithm.step(step, rate, outcome)
+            outcome.close(self.policy)
+        skipped = 0 if math.isfinite(outcome.metrics["train/grad_norm"]) else self.progress.skipped_in_a_row + 1
+        self.progress, self.updates = Progress(step, self.batches.taken, skipped, outcome.metrics), self.policy.updates
+        self.pace.longest_step = max(self.pace.longest_step, outcome.metrics["time/step"])
+        if self._validates(step):
+            self._validate_and_log(step, outcome)
+        else:
+            self.log.step(step, outcome.metrics, outcome.samples)
 
-        skipped = 0 if math.isfinite(metrics["train/grad_norm"]) else progress.skipped_in_a_row + 1
-        progress = Progress(step, batches.taken, skipped, metrics)
-        _check(progress, saving.metric_name)
-        reason = None if is_last else stop.reason(metrics["time/step"])
-        if saving.enabled and (reason or is_last or _is_due(step, saving.save_period)):
-            checkpoints.save(policy, progress)
-        checkpoints.settle(policy, wait=bool(reason))
-        if reason:
-            stopped = f"Stopped after step {step} of {batches.steps}, {reason}."
-            if saving.enabled:
-                raise Saved(f"{stopped} The same command goes on from there.")
-            raise Stopped(f"{stopped} Checkpointing is off.")
+    def _validate_and_log(self, step: int, outcome: Outcome) -> None:
+        started = time.perf_counter()
+        try:
+            self.algorithm.validate(step, self.validation_rows, outcome)
+        finally:
+            if outcome.metrics:  # the step is finished, even if its validation failed
+                self.log.step(step, outcome.metrics, outcome.samples)
+        self.pace.longest_validation = max(self.pace.longest_validation or 0, time.perf_counter() - started)
 
-
-def _is_due(step: int, period: int) -> bool:
-    return period > 0 and step % period == 0
+    def _validates(self, step: int) -> bool:
+        loop = self.settings.loop
+        is_due = loop.val_period > 0 and step % loop.val_period == 0
+        return bool(self.validation_rows) and (
+            is_due or (self.batches.ends_with(step) and loop.val_at_end is not False)
+        )
 
 
 def _check(progress: Progress, metric_name: str | None) -> None:

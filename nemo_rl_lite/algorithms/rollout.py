@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -101,7 +101,7 @@ class Roller:
         outcome.count_pass([episode.as_sample(episode.group) for episode in episodes], FORWARD)
         state = TrainerState(**progress, max_completion_length=self.max_completion_length)
         with outcome.timed("rewards"):
-            scores = self.environment.score([_reward_arguments(group) for group in groups], state)
+            scores = self.environment.score([reward_arguments(group) for group in groups], state)
         return Rollouts(groups, scores, has_tools=turns > 1, tools=self.reader.tools)
 
     def room(self, episode: Episode) -> int:
@@ -141,10 +141,10 @@ class Roller:
         return going
 
 
-def _reward_arguments(group: list[Episode]) -> dict[str, list[Any]]:
+def reward_arguments(group: list[Episode]) -> dict[str, list[Any]]:
     prompt = group[0].prompt
     return {name: [value] * len(group) for name, value in prompt.columns.items()} | {
         "prompts": [prompt.content] * len(group),
         "completions": [episode.completion for episode in group],
-        "completion_ids": [episode.tokens for episode in group],
+        "completion_ids": [list(compress(episode.tokens, episode.sampled)) for episode in group],
     }

@@ -1,12 +1,15 @@
 """Supervised fine-tuning."""
 
+from collections import Counter, defaultdict
+from dataclasses import replace
 from itertools import batched
 
 from nemo_rl_lite.algorithms.outcome import FORWARD_AND_BACKWARD, Outcome
 from nemo_rl_lite.data.prepare import Prepared
-from nemo_rl_lite.losses import NegativeLogLikelihood
+from nemo_rl_lite.losses import LikelihoodBySource, NegativeLogLikelihood
 from nemo_rl_lite.policy import Policy
 from nemo_rl_lite.schedule import Batches
+from nemo_rl_lite.types import Sample, Update
 
 VALIDATION_ROWS = 1024
 """Held in memory at once."""
@@ -17,19 +20,44 @@ class Sft:
         self.policy, self.data, self.batches = policy, data, batches
 
     def step(self, step: int, learning_rate: float, outcome: Outcome) -> None:
-        samples = [self.data.train.sample(row) for row in self.batches.take()]
-        with outcome.timed("training"):
-            update = self.policy.train_step(samples, NegativeLogLikelihood(), learning_rate)
+        rows, train = self.batches.take(), self.data.train
+        samples = [train.sample(row) for row in rows]
+        if train.is_mix:
+            update = self._update_by_source(samples, [train.source(row) for row in rows], learning_rate, outcome)
+        else:
+            with outcome.timed("training"):
+                update = self.policy.train_step(samples, NegativeLogLikelihood(), learning_rate)
         outcome.add_updates([update])
         outcome.count_pass(samples, FORWARD_AND_BACKWARD)
         outcome.tokens = sum(len(sample.tokens) for sample in samples)
         outcome.metrics["train/tokens"] = sum(sample.trained_tokens for sample in samples)
 
-    def validate(self, step: int, rows: range) -> dict[str, float]:
-        assert self.data.validation
-        total, tokens = 0.0, 0
+    def validate(self, step: int, rows: range, outcome: Outcome) -> None:
+        validation = self.data.validation
+        assert validation
+        losses: dict[str, float] = defaultdict(float)
+        tokens: Counter[str] = Counter()
         for chunk in batched(rows, VALIDATION_ROWS):
-            samples = [self.data.validation.sample(row) for row in chunk]
-            total -= sum(float(logprobs.sum(dtype=float)) for logprobs in self.policy.logprobs(samples))
-            tokens += sum(sample.trained_tokens for sample in samples)
-        return {"val/loss": total / tokens}
+            samples = [validation.sample(row) for row in chunk]
+            for row, sample, logprobs in zip(chunk, samples, self.policy.logprobs(samples), strict=True):
+                losses[source := validation.source(row)] -= float(logprobs.sum(dtype=float))
+                tokens[source] += sample.trained_tokens
+        outcome.metrics["val/loss"] = sum(losses.values()) / tokens.total()
+        if validation.is_mix:
+            outcome.metrics |= {f"val/sources/{name}/loss": losses[name] / tokens[name] for name in losses}
+
+    def _update_by_source(
+        self, samples: list[Sample], sources: list[str], learning_rate: float, outcome: Outcome
+    ) -> Update:
+        tokens: Counter[str] = Counter()
+        for sample, source in zip(samples, sources, strict=True):
+            tokens[source] += sample.trained_tokens
+        names = tuple(tokens)
+        samples = [one.with_values(source=names.index(source)) for one, source in zip(samples, sources, strict=True)]
+        with outcome.timed("training"):
+            update = self.policy.train_step(samples, LikelihoodBySource(len(names)), learning_rate)
+        figures = dict(update.figures)
+        for number, name in enumerate(names):
+            figures[f"sources/{name}/loss"] = figures.pop(f"source_{number}") * tokens.total() / tokens[name]
+            figures[f"sources/{name}/tokens"] = tokens[name]
+        return replace(update, figures=figures)

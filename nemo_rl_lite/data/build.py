@@ -26,6 +26,7 @@ from nemo_rl_lite.data.encoder import Encoder
 from nemo_rl_lite.data.indexed import write_index
 from nemo_rl_lite.data.records import Record
 from nemo_rl_lite.data.row import DropRow, Remark
+from nemo_rl_lite.data.rows import NUMBERS
 from nemo_rl_lite.data.shapes import recognise
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
@@ -41,6 +42,8 @@ class Chunk:
     lengths: array = field(default_factory=lambda: array("i"))
     notes: list[bytes] = field(default_factory=list)
     """For each row, its mask in SFT; its pickled prompt and columns in GRPO."""
+    kept: bytearray = field(default_factory=bytearray)
+    """For each record, whether it gave a row."""
     columns: set[str] = field(default_factory=set)
     dropped: Counter[str] = field(default_factory=Counter)
     seen: set[str] = field(default_factory=set)
@@ -73,6 +76,7 @@ class Job:
         chunk = Chunk()
         for record in records:
             chunk.seen.update(record.values)
+            chunk.kept.append(False)
             try:
                 self._add(record, chunk)
             except DropRow as drop:
@@ -103,6 +107,7 @@ class Job:
             chunk.tokens.extend(tokens)
             chunk.lengths.append(len(tokens))
             chunk.notes.append(note)
+            chunk.kept[-1] = True
 
 
 def build_rows(folder: Path, job: Job, records: Iterable[Record]) -> dict[str, Any]:
@@ -114,6 +119,7 @@ def build_rows(folder: Path, job: Job, records: Iterable[Record]) -> dict[str, A
             tokens.write(chunk.tokens)
             notes.writelines(chunk.notes)
             total.lengths += chunk.lengths
+            total.kept += chunk.kept
             note_lengths.extend(map(len, chunk.notes))
             total.columns |= chunk.columns
             total.dropped += chunk.dropped
@@ -125,6 +131,7 @@ def build_rows(folder: Path, job: Job, records: Iterable[Record]) -> dict[str, A
         raise UserError(_nothing_left(job, total.dropped))
     write_index(folder / "tokens", np.asarray(total.lengths), "int32")
     write_index(folder / "notes", np.asarray(note_lengths), "uint8")
+    np.save(folder / NUMBERS, np.flatnonzero(np.frombuffer(total.kept, bool)))
     drops = {Remark(f"dropped, {_why(job)[why]}"): count for why, count in total.dropped.items() if why != "marked"}
     return {
         "columns": sorted(total.columns),

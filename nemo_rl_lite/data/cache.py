@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
+from nemo_rl_lite import checksums, owned
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.settings.data import Data
 
@@ -36,6 +37,14 @@ def file_digest(file: Path) -> str:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from None
 
 
+def _names_in(folder: Path) -> list[str]:
+    return [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
+
+
+def _sums(file: Path, whole: bool) -> dict[str, Any]:
+    return {"probes": owned.stamp(file)} | ({"crc": checksums.of_file(file)} if whole else {})
+
+
 class Released(NamedTuple):
     """How a cache of format 1 knew the same entry."""
 
@@ -50,6 +59,7 @@ class Cache:
         self.fast = settings.fast_cache_load
         self.not_rebuilt: list[str] = []
         """What was opened from a cache of format 1."""
+        self.repaired: list[str] = []
 
     def entry(
         self,
@@ -75,6 +85,10 @@ class Cache:
                     self.not_rebuilt.append(what)
                     return old, self._facts(old)
                 entry = self.folder / digest(content()) if self.fast or not entry else entry
+            if entry.is_dir() and not self._is_sound(entry):
+                self._remove_damaged(entry, content)
+                self.repaired.append(what)
+                entry = self.folder / digest(content())
             if not entry.is_dir():
                 self._build(what, entry, content, build)
             if entry != known and os.access(self.folder, os.W_OK):  # a read-only cache serves what it has
@@ -125,13 +139,34 @@ class Cache:
                         f"The files of {what} changed while they were read. Run again once they are complete."
                     )
                 sizes = {file.name: file.stat().st_size for file in draft.iterdir() if file.is_file()}
-                (draft / FACTS).write_text(json.dumps(facts | {"sizes": sizes}))
+                sums = {name: _sums(draft / name, whole=True) for name in _names_in(draft)}
+                (draft / FACTS).write_text(json.dumps(facts | {"sizes": sizes, "checksums": sums}))
                 for name in (*sizes, FACTS):
                     with (draft / name).open("rb") as file:
                         os.fsync(file)
                 draft.rename(entry)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
+
+    def _is_sound(self, entry: Path) -> bool:
+        """A fast load only probes large files."""
+        facts = owned.json_object(entry / FACTS)
+        try:
+            return "sizes" in facts and all(
+                _sums(entry / name, whole=not self.fast).items() <= sums.items()
+                for name, sums in facts.get("checksums", {}).items()
+            )
+        except FileNotFoundError:
+            return False
+
+    def _remove_damaged(self, entry: Path, content: Callable[[], Any]) -> None:
+        if not self._can_rebuild(content):
+            raise UserError(
+                f"The cache entry {entry} is damaged. Building it again needs its source, and a writable cache."
+            )
+        with FileLock(entry.with_suffix(".lock")):
+            if entry.is_dir() and not self._is_sound(entry):  # another job may have been first
+                shutil.rmtree(entry.rename(entry.with_suffix(f".draft-{os.urandom(8).hex()}")))
 
     def _facts(self, entry: Path) -> dict[str, Any]:
         try:

@@ -37,7 +37,7 @@ class CompletionReader:
         """A context is what came before its completion."""
         ends = [np.asarray(context[-_CONTEXT_TOKENS:], np.int64).tobytes() for context in contexts]
         distinct = list(dict.fromkeys(ends))
-        decoded = self.tokenizer.decode((np.frombuffer(end, np.int64).tolist() for end in distinct), False)
+        decoded = self.tokenizer.decode([np.frombuffer(end, np.int64).tolist() for end in distinct], False)
         prompts = dict(zip(distinct, decoded, strict=True))
         if self._needs_response_template:
             whole = self.tokenizer.decode(completions, False)
@@ -70,7 +70,7 @@ class CompletionReader:
             )
 
     def _spoken(self, completions: Sequence[Sequence[int]]) -> list[str]:
-        kept = ([token for token in tokens if token not in self._unspoken] for tokens in completions)
+        kept = [[token for token in tokens if token not in self._unspoken] for tokens in completions]
         return [channels.with_tags(text) for text in self.tokenizer.decode(kept, False)]
 
     def _open_tag(self, prompt: str) -> str | None:

@@ -53,6 +53,9 @@ class CorpusPart(Part):
         window = self._windows[index]
         return np.append(window["tokens"].numpy(), window["labels"].numpy()[-1]), np.arange(self._length) > 0
 
+    def source_of(self, index: int) -> str:
+        return self.names[int(self._windows[index].get("dataset_id", 0))]
+
     def _build(self, folder: Path) -> dict[str, Any]:
         windows, highest = zip(*map(self._inspect, self._prefixes), strict=True)
         size = sum(windows) if self._weights else None

@@ -1,5 +1,6 @@
 """From a Plan to the rows of its run."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -21,6 +22,8 @@ from nemo_rl_lite.data.sources import Role, Source, sources_of
 from nemo_rl_lite.data.tokenizer import Tokenizer, load_tokenizer
 from nemo_rl_lite.errors import SettingsError, UserError
 from nemo_rl_lite.plan import Plan
+
+_SUFFIXES = re.compile(r"(\.(jsonl?|[ct]sv|txt|parquet|arrow|bin|idx|gz))+$")
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class _Loader:
                 f"the cache of {what} is of format 1, which may have lost parts of rows, and cannot be rebuilt here"
                 for what in self.cache.not_rebuilt
             ),
+            *(f"the cache of {what} was damaged, and has been built again" for what in self.cache.repaired),
         ]
 
     def parts(self, role: Role) -> list[Part]:
@@ -98,8 +102,11 @@ class _Loader:
 
             weights = self.settings.data.train.weights if role == "train" else None
             parts = [CorpusPart(sources, weights, self.plan.max_length, self.settings.seed, self.cache)]
+            parts[0].names = _names_of(sources)
         else:
             parts = [self._tokenised(source) for source in sources]
+            for part, name in zip(parts, _names_of(sources), strict=True):
+                part.names = [name]
         if (highest := max(part.highest_token for part in parts)) >= self.plan.model.vocab_size:
             raise UserError(
                 f"data.{role}.data_path gives the token id {highest}, and the vocabulary of {self.plan.model_name} has "
@@ -143,6 +150,16 @@ class _Loader:
         files = [] if on_hub or self.cache.fast else source.files()
         self.accounts[source.role].append(account_of(source.path, files, facts))
         return TokenisedPart(folder, facts)
+
+
+def _names_of(sources: Sequence[Source]) -> list[str]:
+    """For metrics: as little of each path as tells it from the others."""
+    paths = [Path(source.path).parts for source in sources]
+    for length in range(1, max(map(len, paths)) + 2):
+        names = ["/".join([*parts[-length:-1], _SUFFIXES.sub("", "".join(parts[-1:]))]) for parts in paths]
+        if len(set(names)) == len(names):
+            return names
+    return [f"{Path(source.path).name}-{number}" for number, source in enumerate(sources, 1)]
 
 
 def _on_files(source: Source) -> list[Remark]:

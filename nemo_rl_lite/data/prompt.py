@@ -14,3 +14,16 @@ class Prompt:
     """What reward functions get as `prompts`: the row's string, or its messages."""
     columns: dict[str, Any]
     """The row's other columns, with None for those that only other rows have."""
+    file: str = ""
+    """The name of its entry in `data_path`."""
+    row: int | None = None
+    """Its place there, from 0, with dropped rows counted. A cache of format 1 may not know it."""
+
+    @property
+    def names_its_source(self) -> bool:
+        """As verl's rows do, which mix several sources in one file."""
+        return isinstance(self.columns.get("data_source"), str)
+
+    @property
+    def source(self) -> str:
+        return self.columns["data_source"] if self.names_its_source else self.file

@@ -15,11 +15,15 @@ from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.types import Sample
 
+NUMBERS = "numbers.npy"
+
 
 class Part:
     """One cache entry."""
 
     lengths: np.ndarray
+    names: Sequence[str] = ("",)
+    """Of its sources."""
 
     def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
         self.identity: str = facts.get("identity") or folder.name
@@ -32,15 +36,26 @@ class Part:
         """The row's tokens, and its mask or its pickled prompt."""
         raise NotImplementedError
 
+    def source_of(self, index: int) -> str:
+        return self.names[0]
+
+    def number_of(self, index: int) -> int | None:
+        """The row's place in its source."""
+        return None if self.dropped else index
+
 
 class TokenisedPart(Part):
     def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
         super().__init__(folder, facts)
         self._tokens, self._notes = Sequences(folder / "tokens"), Sequences(folder / "notes")
         self.lengths = self._tokens.lengths
+        self._numbers = np.load(folder / NUMBERS, mmap_mode="r") if NUMBERS in facts["sizes"] else None
 
     def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         return self._tokens[index], self._notes[index]
+
+    def number_of(self, index: int) -> int | None:
+        return super().number_of(index) if self._numbers is None else int(self._numbers[index])
 
 
 class Rows:
@@ -51,6 +66,8 @@ class Rows:
         self._order = np.arange(self._starts[-1]) if order is None else order
         self.dropped = sum(part.dropped for part in parts) if dropped is None else dropped
         self.columns = frozenset(name for part in parts for name in part.columns)
+        self.sources = [name for part in parts for name in part.names]
+        self.is_mix = len(self.sources) > 1
 
     def __len__(self) -> int:
         return len(self._order)
@@ -71,7 +88,13 @@ class Rows:
     def prompt(self, index: int) -> Prompt:
         tokens, note = self._read(index)
         content, columns = pickle.loads(note.data)
-        return Prompt(tokens, content, dict.fromkeys(sorted(self.columns)) | columns)
+        part, at = self._find(index)
+        columns = dict.fromkeys(sorted(self.columns)) | columns
+        return Prompt(tokens, content, columns, part.source_of(at), part.number_of(at))
+
+    def source(self, index: int) -> str:
+        part, at = self._find(index)
+        return part.source_of(at)
 
     def split(self, share: float, seed: int) -> tuple["Rows", "Rows"]:
         """The rows that are left, and a random share of at least one that is held out."""
@@ -99,8 +122,12 @@ class Rows:
             times.append((np.arange(count) + 0.5) / count)
         return Rows(self._parts, np.concatenate(chosen)[np.argsort(np.concatenate(times), kind="stable")])
 
-    def _read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def _find(self, index: int) -> tuple[Part, int]:
         row = self._order[index]
         part = int(np.searchsorted(self._starts, row, side="right")) - 1
-        tokens, note = self._parts[part].read(int(row - self._starts[part]))
+        return self._parts[part], int(row - self._starts[part])
+
+    def _read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        part, at = self._find(index)
+        tokens, note = part.read(at)
         return tokens.astype(np.int64), note

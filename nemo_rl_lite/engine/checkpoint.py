@@ -8,6 +8,7 @@ import copyreg
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from megatron.core.dist_checkpointing.strategies import torch as strategies
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorProperties
 
-from nemo_rl_lite import checksums
+from nemo_rl_lite import checksums, files
 from nemo_rl_lite.engine.mapping import Mapped
 from nemo_rl_lite.engine.optimizer import Optimizer
 from nemo_rl_lite.engine.process import new_host_group
@@ -36,21 +37,34 @@ class Checkpointer:
         self._group = new_host_group()  # the writing thread must not share the trainer's
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._draft: Path | None = None
 
     def start_saving(self, draft: Path, final: Path) -> None:
         """Returns once the state is copied to host memory. The first rank renames the folder when all is on disk."""
+        if self.optimizer.is_stepping:
+            raise RunError("An update failed halfway, and the weights are those of no step.")
         state: dict[str, Any] = {"updates": self.optimizer.updates, "tensors": {}}
         for index, (stored, _) in enumerate(self._pieces()):
             stored.data = stored.data.to("cpu", copy=True)
             state["tensors"][index] = stored
         strategy = _DeferredSave()
         dist_checkpointing.save(state, str(draft), strategy, validate_access_integrity=False)
-        self._writing = self._thread.submit(self._write, strategy.tensors, draft, final)
+        self._draft, self._writing = draft, self._thread.submit(self._write, strategy.tensors, draft, final)
+
+    def progress(self) -> tuple[int, int]:
+        """Changes for as long as this rank's part is being written or checked. Any thread may ask."""
+        written = 0
+        if self._draft and self._writing:
+            with suppress(OSError):  # the folder has got its name
+                written = sum(file.stat().st_size for file in self._own_shards(self._draft))
+        return written, checksums.blocks_read
 
     def is_saved(self, wait: bool) -> bool:
         if self._writing and (wait or self._writing.done()):
-            writing, self._writing = self._writing, None
-            writing.result()
+            try:
+                self._writing.result()
+            finally:
+                self._writing = None
         return self._writing is None
 
     @torch.no_grad()
@@ -75,10 +89,15 @@ class Checkpointer:
             raise RunError(f"Could not write {draft / f'__{culprit}_0.distcp'}: {reason}") from None
         tensors.clear()
         known: list[Any] = [None] * self._group.size()
-        dist.all_gather_object(known, checksums.of_files(draft, draft.glob(f"__{rank}_*.distcp")), self._group)
+        dist.all_gather_object(known, checksums.of_files(draft, self._own_shards(draft)), self._group)
         if rank == 0:
-            checksums.seal(draft, {name: value for part in known for name, value in part.items()})
-            draft.rename(final)  # which may be its own name
+            with files.naming(draft):
+                checksums.seal(draft, {name: value for part in known for name, value in part.items()})
+                draft.rename(final)  # which may be its own name
+                files.sync(final.parent)
+
+    def _own_shards(self, draft: Path) -> Iterator[Path]:
+        return draft.glob(f"__{dist.get_rank()}_*{checksums.SHARD}")
 
     def _pieces(self) -> Iterator[tuple[ShardedTensor, Tensor]]:
         """Each rectangle of a stored tensor that this rank owns, with the view of the optimizer's that holds it."""

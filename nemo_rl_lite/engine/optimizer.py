@@ -37,6 +37,7 @@ class Optimizer:
             overlap_param_gather=self.gathers_late,
         )
         self.megatron = get_megatron_optimizer(config, [self.ddp])
+        self.is_stepping = False
         # Experts have an optimizer of their own, which is empty on a stage without any.
         self._parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
         for group in self._groups():
@@ -76,7 +77,9 @@ class Optimizer:
                 torch._foreach_mul_(shards, scale)
             for group in self._groups():
                 group["lr"] = learning_rate
+            self.is_stepping = True
             self.megatron.step_with_ready_grads()
+            self.is_stepping = False
             self.updates += 1
         return norm
 

@@ -21,6 +21,8 @@ BEAT_SECONDS = 2
 
 
 class Actor:
+    worker: Any = None
+
     def start(self, plan: Plan, rank: int, beat_key: str, log_folder: Path) -> None:
         self.plan, self.rank = plan, rank
         if not log_folder.is_dir():
@@ -30,7 +32,7 @@ class Actor:
         with (log_folder / f"worker_{rank}.log").open("a") as log:
             for stream in (1, 2):
                 os.dup2(log.fileno(), stream)
-        threading.Thread(target=_beat, args=(beat_key, threading.get_ident()), daemon=True).start()
+        threading.Thread(target=_beat, args=(self, beat_key, threading.get_ident()), daemon=True).start()
         if plan.device == "cpu":
             os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's small compiled helpers would need a C++ compiler
         else:
@@ -81,10 +83,11 @@ class Actor:
             raise WorkerError(f"Worker {self.rank} failed in {task}:\n{traceback.format_exc()}") from None
 
 
-def _beat(key: str, main_thread: int) -> None:
-    """Tells the driver whether the main thread has left the call that it was in, and where it is."""
-    beats, moves, last = 0, 0, None
+def _beat(actor: Actor, key: str, main_thread: int) -> None:
+    """Tells the driver whether the main thread has left its call or a checkpoint has grown, and where it is."""
+    beats, moves, last, saved = 0, 0, None, None
     while True:
+        moves += saved != (saved := actor.worker and actor.worker.saving_progress())
         frame = sys._current_frames()[main_thread]
         # The mark tells this call from a later one that takes the same address, and keeps none of its tensors alive.
         beats, moves, last = beats + 1, moves + (frame.f_trace is None or frame.f_trace is not last), frame.f_trace

@@ -14,10 +14,12 @@ from unittest.mock import patch
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.launch.janitor import Janitor
 from nemo_rl_lite.plan import Plan
+from nemo_rl_lite.stopping import SIGNALS
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a native stack on SIGTERM, and aborts on a second one
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or else `uv run` makes Ray copy the project and build a second environment
 }
 
@@ -45,7 +47,7 @@ def connected(plan: Plan, head_ip: str | None = None) -> Iterator[Cluster]:
 def quiet_start() -> Iterator[None]:
     """For the start of a Ray node that reaches nothing outside the cluster."""
     # Its processes must never see the signals that ask the driver to save, which it needs them for.
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         with (
             # The API server asks cloud metadata addresses, even with the dashboard and usage reports off.

@@ -17,7 +17,7 @@ from nemo_rl_lite.launch.slurm_script import SAVED
 from nemo_rl_lite.plan import Plan
 from nemo_rl_lite.preflight import make_plan
 from nemo_rl_lite.run import run
-from nemo_rl_lite.stopping import SIGNALS
+from nemo_rl_lite.stopping import JOB_START, SIGNALS
 
 COMMITS = ".commits.json"
 
@@ -46,8 +46,9 @@ def lead(settings: Path, meeting: str, *others: str) -> None:
     """The first node: Ray's head, and the driver."""
     plan = read_plan(settings)
     own_ip = _ip_towards(others[0]) if others else None
+    launcher = partial(on_ray, head_ip=own_ip, invite=partial(files.write_text, Path(meeting, "address")))
     try:
-        run(plan, partial(on_ray, head_ip=own_ip, invite=partial(files.write_text, Path(meeting, "address"))))
+        run(plan, launcher, float(os.environ.get(JOB_START, time.time())))
     except Saved as saved:
         print(saved, file=sys.stderr)
         sys.exit(SAVED)

@@ -13,7 +13,7 @@ from nemo_rl_lite.launch.mounts import container_mounts
 from nemo_rl_lite.plan import Plan
 from nemo_rl_lite.preflight.host_memory import GIB, bytes_to_request
 from nemo_rl_lite.settings.cluster import Slurm
-from nemo_rl_lite.stopping import STOP_FILE
+from nemo_rl_lite.stopping import JOB_START, STOP_FILE
 
 SAVED = 75
 """The driver's status when it was asked to stop and has saved: sysexits.h's "try again"."""
@@ -67,6 +67,7 @@ def script(plan: Plan, submitted: bool) -> str:
     if submitted:
         lines += [f"#SBATCH {quote(option)}" for option in _directives(plan, output, cpus)]
     lines += [f"cd {quote(str(Path.cwd()))} || exit 1", f"output={quote(str(output))}"]
+    lines += [f"export {JOB_START}=$(date +%s)"]
     # srun does not take its allocation's share of a node by itself.
     lines += ["export SRUN_CPUS_PER_TASK=${SLURM_CPUS_ON_NODE:-${SLURM_JOB_CPUS_PER_NODE%%[(,]*}}"]
     folders = [Path.cwd(), output]

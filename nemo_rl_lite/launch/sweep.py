@@ -40,11 +40,12 @@ def sweep(points: Sequence[Sequence[str]], compose: Callable[[Sequence[str]], di
         return say("\n".join([*plans, f"The dry run found nothing wrong in these {len(plans)} points."]))
     folders = {name: Path(plan.settings.output_dir).absolute() for name, plan in plans.items()}
     root = Path(os.path.commonpath([folder.parent for folder in folders.values()]))
+    report.check_room(root / report.NAME)
     say(f"{len(plans)} points in {root}, of which {sum(unfinished.values())} have not finished.")
     failed = _run([plans[name] for name in plans if unfinished[name]], root, unfinished)
     say(f"\n{ranking.table(plans, {name for name in plans if unfinished[name]})}")
-    report.write(root / "report.html", folders)
-    say(f"The curves are in {root / 'report.html'}")
+    report.write(root / report.NAME, folders)
+    say(f"The curves are in {root / report.NAME}")
     if left := sum(unfinished.values()):
         raise RunError("\n".join([*failed, f"{left} of {len(plans)} points did not finish. Run again to resume them."]))
 

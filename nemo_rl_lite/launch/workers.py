@@ -12,7 +12,7 @@ from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from nemo_rl_lite.errors import RunError, UserError, WorkerError
+from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
 from nemo_rl_lite.launch.actor import BEAT_SECONDS, Actor
 from nemo_rl_lite.launch.cluster import Cluster
 from nemo_rl_lite.plan import Plan
@@ -108,12 +108,12 @@ class RayWorkers:
         if isinstance(error, ray.exceptions.RayTaskError):
             return 0, WorkerError(f"Worker {rank} failed:\n{error}")
         key, value = what_to_lower(self.plan, "training")
-        return 0, WorkerError(
+        return 0, WorkerLost(
             f"Worker {rank} died. Its output is in {self.log_folder / f'worker_{rank}.log'}. "
             f"If the machine ran out of memory, try {key}={value}."
         )
 
-    def _hung(self, ranks: list[int]) -> WorkerError:
+    def _hung(self, ranks: list[int]) -> WorkerLost:
         before = [self._beat(rank)[0] for rank in ranks]
         time.sleep(2 * BEAT_SECONDS)
         places = {}
@@ -123,7 +123,7 @@ class RayWorkers:
         # Those that wait in a collective are waiting for the one that does not.
         rank = min(ranks, key=lambda rank: ("distributed" in places[rank], places[rank].startswith("is at")))
         limit = self.plan.settings.cluster.hang_timeout_seconds
-        return WorkerError(
+        return WorkerLost(
             f"No worker has moved for cluster.hang_timeout_seconds={limit:g}. Worker {rank} {places[rank]}"
         )
 

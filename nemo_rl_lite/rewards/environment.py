@@ -1,24 +1,22 @@
-"""Runs the rewards, one call for each group, and the tools: side by side, each with a time-out."""
+"""Runs the rewards, one call for each group, and the tools: side by side, each with a time-out.
 
-import asyncio
-import inspect
-import json
+A failure is never a number. A sample on which any reward fails has no total, and so no part in its group's ranking.
+"""
+
 import math
 import os
-import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
-from pebble import ProcessExpired
 
 from nemo_rl_lite.errors import RunError
-from nemo_rl_lite.rewards import functions
+from nemo_rl_lite.rewards import calling, functions
+from nemo_rl_lite.rewards.attempts import Call, Caller
 from nemo_rl_lite.rewards.processes import start_pool
 from nemo_rl_lite.settings import Env
 
@@ -33,21 +31,27 @@ class TrainerState(SimpleNamespace):
 @dataclass
 class Scores:
     total: np.ndarray
-    """[groups, samples]: the weighted sum, and NaN where no reward gave a score."""
+    """[groups, samples]: the weighted sum, and NaN where a reward failed or none gave a score."""
     by_name: dict[str, np.ndarray]
     failures: int = 0
+    """Samples on which a reward failed."""
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """What the functions gave to `log_metric`."""
     extras: dict[tuple[int, int], dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
     """What they gave to `log_extra`, by group and sample."""
+    errors: dict[tuple[int, int], str] = field(default_factory=dict)
+    """Why a sample failed, by group and sample."""
+    retries: int = 0
+    """Calls that were made a second time."""
 
 
 class Environment:
     def __init__(self, settings: Env, warn: Callable[[str], None]) -> None:
         self.settings, self.warn = settings, warn
         size = settings.num_workers or max(1, min(16, len(os.sched_getaffinity(0)) // 2))
-        self.pool = start_pool(size, partial(_import_all, [*settings.rewards, *settings.tools]))
+        self.pool = start_pool(size, partial(calling.import_all, [*settings.rewards, *settings.tools]))
         self.pool.schedule(int)  # starts the processes while the model loads
+        self._caller = Caller(self.pool, size, settings.timeout_seconds)
         self._bad_batches: Counter[str] = Counter()
         self._first_batch = True
 
@@ -61,116 +65,62 @@ class Environment:
     def score(self, groups: Sequence[dict[str, list[Any]]], state: TrainerState) -> Scores:
         """Each group holds a reward function's lists: `prompts`, `completions`, `completion_ids` and the columns."""
         shape, names = (len(groups), len(groups[0]["completions"])), self.settings.rewards
-        started = [[self._start(name, group, state) for group in groups] for name in names]
+        calls = [[Call(name, group) for group in groups] for name in names]
+        self._caller.run((call for of_one in calls for call in of_one), state)
         scores, each = Scores(np.zeros(shape), {}), np.full((len(names), *shape), np.nan)
-        for name, futures, result in zip(names, started, each, strict=True):
-            self._judge(name, self._collect(name, futures, groups, state, result, scores), result.size, scores)
+        for name, of_one, result in zip(names, calls, each, strict=True):
+            self._judge(name, of_one, _collect(of_one, result, scores), result.size)
             short = functions.short_name(name)
             scores.by_name[name if short in scores.by_name else short] = result
         self._first_batch = False
         weights = np.array(self.settings.reward_weights or [1.0] * len(names))[:, None, None]
         scores.total = np.where(np.isnan(each).all(0), np.nan, np.nansum(weights * each, 0))
+        for place in scores.errors:
+            scores.total[place] = np.nan
+        scores.failures = len(scores.errors)
         return scores
 
     def call_tools(self, calls: Sequence[dict[str, Any]]) -> list[tuple[str, bool]]:
         """Each call's result as text, and whether it failed. The model reads of a failure, and may try again."""
         known, limit = {functions.short_name(name): name for name in self.settings.tools}, self.settings.timeout_seconds
-        started = [self.pool.schedule(_use_tool, (known, call), timeout=limit) for call in calls]
+        started = [self.pool.schedule(calling.use_tool, (known, call), timeout=limit) for call in calls]
         results = []
         for future in started:
             try:
                 results.append((future.result(), False))
             except Exception as error:
-                results.append((f"Error: {self._explain(error)}", True))
+                results.append((f"Error: {self._caller.explain(error)}", True))
         # JSON lets the model write half of a character, which no tokenizer takes.
         return [(text.encode(errors="replace").decode(), failed) for text, failed in results]
 
-    def _start(self, name: str, lists: dict[str, list[Any]], state: TrainerState) -> Future[Any]:
-        return self.pool.schedule(_score, (name, lists, state), timeout=self.settings.timeout_seconds)
-
-    def _collect(
-        self,
-        name: str,
-        futures: list[Future[Any]],
-        groups: Sequence[dict[str, list[Any]]],
-        state: TrainerState,
-        result: np.ndarray,
-        scores: Scores,
-    ) -> list[str]:
-        """Fills `result`. Returns the reason for each sample that failed."""
-        reasons, members = [], range(result.shape[1])
-        calls = [(group, members, future) for group, future in enumerate(futures)]
-        for group, samples, future in calls:
-            try:
-                values, logged, extras = future.result()
-            except Exception as error:
-                if len(samples) == 1:
-                    reasons.append(self._explain(error))
-                    continue
-                for at in samples:  # one bad sample must not cost its group their scores
-                    alone = {key: column[at : at + 1] for key, column in groups[group].items()}
-                    calls.append((group, range(at, at + 1), self._start(name, alone, state)))
-                continue
-            for key, value in logged:
-                scores.logged[key].append(value)
-            for index, (at, value) in enumerate(zip(samples, values, strict=True)):
-                scores.extras[group, at] |= {key: column[index] for key, column in extras.items()}
-                if value is not None and not math.isfinite(value):
-                    reasons.append(f"It returned {value}. To give no score, return None.")
-                elif value is not None:
-                    result[group, at] = value
-        return reasons
-
-    def _explain(self, error: Exception) -> str:
-        if isinstance(error, TimeoutError):
-            return f"It took longer than env.timeout_seconds={self.settings.timeout_seconds:g}."
-        return f"Its process ended with status {error.exitcode}." if isinstance(error, ProcessExpired) else str(error)
-
-    def _judge(self, name: str, reasons: list[str], samples: int, scores: Scores) -> None:
-        scores.failures += len(reasons)
+    def _judge(self, name: str, calls: list[Call], reasons: list[str], samples: int) -> None:
         self._bad_batches[name] = self._bad_batches[name] + 1 if 2 * len(reasons) > samples else 0
         summary = f"The reward {name} failed on {len(reasons)} of {samples} samples"
         if self._bad_batches[name] >= PATIENCE or (self._first_batch and len(reasons) == samples):
-            raise RunError(f"{summary}, and the run cannot learn from it.\n{reasons[0]}")
+            raise RunError(f"{summary}, and the run cannot learn from it.\n{reasons[0].strip()}")
         if reasons:
-            self.warn(f"{summary}, which get no score from it: {reasons[0].strip().splitlines()[-1]}")
+            self.warn(f"{summary}, which are left out of their groups: {_last_line(reasons[0])}")
+        elif faults := [call.faults[0] for call in calls if call.faults]:
+            self.warn(f"The reward {name} scored {len(faults)} group(s) only at a second try: {_last_line(faults[0])}")
 
 
-def _import_all(names: list[str]) -> None:
-    for name in names:
-        functions.load(name)
+def _collect(calls: list[Call], result: np.ndarray, scores: Scores) -> list[str]:
+    """Fills `result`. Returns the reason for each sample that failed."""
+    reasons = []
+    for group, call in enumerate(calls):
+        scores.retries += bool(call.faults)
+        returned = call.returned or calling.Returned([math.nan] * result.shape[1])
+        for key, figure in returned.logged:
+            scores.logged[key].append(figure)
+        for at, value in enumerate(returned.values):
+            scores.extras[group, at] |= {key: column[at] for key, column in returned.extras.items()}
+            if value is not None and not math.isfinite(value):
+                reasons.append(call.faults[-1])
+                scores.errors.setdefault((group, at), f"{functions.short_name(call.name)}: {_last_line(reasons[-1])}")
+            elif value is not None:
+                result[group, at] = value
+    return reasons
 
 
-def _score(name: str, lists: dict[str, list[Any]], state: TrainerState) -> tuple[Any, ...]:
-    logged: list[tuple[str, float]] = []
-    extras: dict[str, list[Any]] = {}
-    hooks = {"log_metric": lambda key, value: logged.append((key, float(value))), "log_extra": extras.__setitem__}
-    reward, count = functions.load(name), len(lists["completions"])
-    try:
-        returned = _finished(reward(**functions.accepted(reward, lists | hooks | {"trainer_state": state})))
-        values = [None if value is None else float(value) for value in returned]
-        if lengths := {len(column) for column in (values, *extras.values())} - {count}:
-            raise ValueError(f"It gave {lengths.pop()} values for {count} completions.")
-    except Exception:
-        raise RuntimeError(traceback.format_exc()) from None  # the user's own exception may not unpickle
-    return values, logged, extras
-
-
-def _use_tool(known: dict[str, str], call: dict[str, Any]) -> str:
-    if call["name"] not in known:
-        raise RuntimeError(f"There is no such tool. There are: {', '.join(known)}.")
-    try:
-        result = _finished(functions.load(known[call["name"]])(**call["arguments"]))
-    except Exception as error:
-        raise RuntimeError(f"{type(error).__name__}: {error}") from None
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-
-
-def _finished(result: Any) -> Any:
-    return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, as clients that a module opens are bound to it."""
-    return asyncio.new_event_loop()
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]

@@ -1,10 +1,11 @@
 """Finds the function that an entry of `env.rewards` or `env.tools` names."""
 
+import hashlib
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -32,7 +33,7 @@ def load(name: str) -> Callable[..., Any]:
         raise UserError(f"There is no file {source}.")
     try:
         module = _import(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"Importing {source} raised {type(error).__name__}: {error}") from None
     if not callable(function := getattr(module, attribute, None)):
         raise UserError(f"{source} has no function {attribute}.")
@@ -41,6 +42,12 @@ def load(name: str) -> Callable[..., Any]:
 
 def short_name(name: str) -> str:
     return name.rpartition(":")[2]
+
+
+def digests(names: Iterable[str]) -> dict[str, str]:
+    """Of the file that each of the user's own functions is named in."""
+    sources = {name: _import(name.rpartition(":")[0]).__file__ for name in names if name not in BUILT_IN}
+    return {name: hashlib.sha256(Path(file).read_bytes()).hexdigest()[:32] for name, file in sources.items() if file}
 
 
 def check_columns(name: str, reward: Callable[..., Any], columns: Collection[str]) -> None:

@@ -2,11 +2,21 @@
 
 import multiprocessing
 import os
+import secrets
 import signal
+import subprocess
 import threading
 from collections.abc import Callable
 
 from pebble import ProcessPool
+
+MARK = "NEMO_RL_LITE_REWARD"
+# Once its input closes, it ends the process group, and first those who left that but still have the mark.
+WATCHER = f"""
+trap "" TERM USR1 HUP
+read -r _
+kill -KILL $(grep -lszxF "{MARK}=$0" /proc/[0-9]*/environ | cut -d/ -f3) 0
+"""
 
 
 def start_pool(size: int, prepare: Callable[[], object] | None = None) -> ProcessPool:
@@ -15,10 +25,24 @@ def start_pool(size: int, prepare: Callable[[], object] | None = None) -> Proces
 
 
 def _settle_in(prepare: Callable[[], object] | None) -> None:
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it is meant for the driver, which still needs this step's rewards
+    os.setsid()  # signals to the driver's group are meant for the driver, which still needs this step's rewards
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    _take_children_along()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     if prepare:
         prepare()
+
+
+def _take_children_along() -> None:
+    """However this process ends, all that a function has started ends too."""
+    mark, (reading, writing) = secrets.token_hex(8), os.pipe()
+    unmarked = {name: value for name, value in os.environ.items() if name != MARK}
+    quiet = subprocess.DEVNULL
+    subprocess.Popen(["sh", "-c", WATCHER, mark], stdin=reading, stdout=quiet, stderr=quiet, env=unmarked)
+    os.close(reading)
+    os.environ[MARK] = mark
+    held = [writing]
+    os.register_at_fork(after_in_child=lambda: held and os.close(held.pop()))  # a fork would keep the pipe open
 
 
 def _end_with_parent() -> None:

@@ -23,6 +23,9 @@ def choose(
     floor = find_floor(values, distribution, fused)
     logits = Logits(values, distribution.vocab_size, distribution.temperature, floor, fused)
     blocks = logits.block_logsumexp()
+    if distribution.top_k == 1:  # the floor keeps tied logits together, and noise would choose among them
+        best = values[:, : distribution.vocab_size].argmax(1, keepdim=True)
+        return best[:, 0], logits.scaled(best)[:, 0] - blocks.logsumexp(1)
     if fused and uses_triton(values):
         from nemo_rl_lite.sampler import choice_kernels
 

@@ -90,6 +90,8 @@ class Env(Section):
     """The longest that one call of a reward or a tool may take."""
     num_workers: Count | None = None
     """Processes that run rewards and tools. Unset: half the cores, and at most 16."""
+    score_in_dry_run: bool = True
+    """A dry run calls your own rewards once, on a made-up completion."""
 
 
 class Checkpointing(Section):
@@ -104,7 +106,7 @@ class Checkpointing(Section):
     higher_is_better: bool | None = None
     """Unset: yes, unless the metric is a loss."""
     checkpoint_must_save_by: Annotated[str, Field(pattern=r"^(\d+:){0,3}\d+$"), QUOTED] | None = None
-    """A wall-clock budget, as `DD:HH:MM:SS` or its last parts: save and exit before a step would overrun it."""
+    """A budget from the job's start, as `DD:HH:MM:SS` or its last parts: save and exit before it runs out."""
 
     @property
     def ranks_highest_first(self) -> bool:
@@ -136,7 +138,7 @@ class Mlflow(Section):
 
 class Logger(Section):
     num_samples_per_step: CountOrZero = 8
-    """GRPO: completions of each step that go to `samples.jsonl`."""
+    """GRPO: completions of each step, and of each validation, that go to `samples.jsonl`."""
     profile_steps: list[Count] = []
     """Write a PyTorch profiler trace of the first worker for each of these steps, to `profiles/`."""
     tensorboard_enabled: bool = False
@@ -195,7 +197,8 @@ def leaves(section: type[Section] = Settings, prefix: str = "") -> dict[str, Any
 
 # These change no result. The model, tokenizer and data are told apart by their content and not by their names.
 MAY_CHANGE_ON_RESUME = (
-    *("output_dir", "dry_run", "cluster", "checkpointing", "logger", "env.timeout_seconds", "env.num_workers"),
+    *("output_dir", "dry_run", "cluster", "checkpointing", "logger"),
+    *("env.timeout_seconds", "env.num_workers", "env.score_in_dry_run"),
     *(f"{algorithm}.{key}" for algorithm in ("sft", "grpo") for key in Loop.model_fields),
     "grpo.dynamic_sampling_max_gen_batches",
     *(f"data.{key}" for key in Data.model_fields if key != "shuffle"),

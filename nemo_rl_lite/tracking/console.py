@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 
 from rich.console import Console
@@ -23,7 +24,8 @@ def say(text: str | Text) -> None:
 
 
 def warn(text: str) -> None:
-    print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
+    with suppress(OSError):  # a terminal that has closed must not keep a run from saving
+        print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
 
 
 class ProgressDisplay:

@@ -1,18 +1,19 @@
 """JSON Lines files that grow by one step at a time."""
 
 import json
-import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite import files
+from nemo_rl_lite.plain import plain
+from nemo_rl_lite.tracking.console import warn
 
 METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
 
 
 def to_text(records: Iterable[dict[str, Any]]) -> str:
-    return "".join(json.dumps(_finite(record), default=str) + "\n" for record in records)
+    return "".join(json.dumps(plain(record)) + "\n" for record in records)
 
 
 def append(file: Path, records: Iterable[dict[str, Any]]) -> None:
@@ -21,19 +22,44 @@ def append(file: Path, records: Iterable[dict[str, Any]]) -> None:
 
 
 def read(file: Path) -> Iterator[dict[str, Any]]:
-    if file.exists():
-        with file.open() as stream:
-            yield from (json.loads(line) for line in stream if line.endswith("\n"))  # a kill may cut the last one
+    """Skips lines that hold no object. A kill may cut the last one short."""
+    return (record for line in _lines(file) if (record := _parsed(line)))
 
 
 def rewind(file: Path, step: int) -> None:
-    """Forgets the steps that a resumed run will take again. At 0 that is all of them."""
-    if file.exists():
-        files.write_text(file, to_text(record for record in read(file) if step and record["step"] <= step))
+    """Forgets the steps that a resumed run will take again, which at 0 are all of them, and repairs the file."""
+    if not file.exists():
+        return
+    kept, bad = [], {}
+    for number, line in enumerate(_lines(file), 1):
+        at = _parsed(line).get("step")
+        if isinstance(at, int) and step and at <= step:
+            kept.append(line.decode("utf-8-sig").strip() + "\n")
+        elif not isinstance(at, int) and line.endswith(b"\n"):
+            bad[number] = line
+    if bad:
+        warn(f"{file} had {len(bad)} line(s) with no step, from line {min(bad)}. {_set_aside(file, bad.values())}")
+    files.write_text(file, "".join(kept))
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
-    if isinstance(value, dict):
-        return {key: _finite(inner) for key, inner in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _set_aside(file: Path, bad: Iterable[bytes]) -> str:
+    if not (content := b"".join(bad)).strip():
+        return "They were blank, and have been removed."
+    aside = files.free_name(file.with_name(f"{file.name}.damaged"))
+    with files.naming(aside):
+        aside.write_bytes(content)
+    return f"They are now in {aside}."
+
+
+def _lines(file: Path) -> Iterator[bytes]:
+    if file.is_file():
+        with file.open("rb") as stream:
+            yield from stream
+
+
+def _parsed(line: bytes) -> dict[str, Any]:
+    try:
+        record = json.loads(line.decode("utf-8-sig"))
+    except ValueError:
+        return {}
+    return record if isinstance(record, dict) else {}

@@ -16,7 +16,7 @@ from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.plan import Plan
 from nemo_rl_lite.settings import MAY_CHANGE_ON_RESUME, is_under, leaves
 from nemo_rl_lite.settings.recipe_text import as_recipe
-from nemo_rl_lite.tracking import lines
+from nemo_rl_lite.tracking import lines, room
 
 FORMAT = 1
 """Of run.json, and of the plan, preview, metrics and samples beside it."""
@@ -52,12 +52,25 @@ class Record:
                 f"Another job is running in {self.folder}. Wait for it, or set another output_dir."
             ) from None
         with held:
-            files.remove_drafts(self.folder)
+            with files.naming(self.folder):
+                files.remove_drafts(self.folder, *room.OF_THE_PLAN, *room.OF_THE_RUN, *room.OTHERS)
+                files.recover((self.folder / "hf").resolve())
             yield
+
+    def check_room(self) -> None:
+        for name in ("plan.json", "run.json"):  # one that is damaged is named as that
+            self._read(name)
+        room.check_files(self.folder)
 
     @property
     def has_started(self) -> bool:
-        return any(line["step"] for line in lines.read(self.folder / lines.METRICS))
+        return self.has_saved or any(line.get("step") for line in lines.read(self.folder / lines.METRICS))
+
+    @property
+    def has_saved(self) -> bool:
+        """Whether it has ever had a checkpoint or a model."""
+        run = self._read("run.json")
+        return bool(run.get("has_saved") or run.get("finished_steps"))
 
     @property
     def finished_steps(self) -> int:
@@ -65,7 +78,12 @@ class Record:
 
     @property
     def is_finished(self) -> bool:
-        return self.finished_steps >= self._read("plan.json")["steps"]
+        planned = self._read("plan.json")
+        return self.has_finished(planned["steps"], planned.get("batch_limit"))
+
+    def has_finished(self, steps: int, batch_limit: int | None) -> bool:
+        is_used_up = batch_limit is not None and self._read("run.json").get("finished_batches", 0) >= batch_limit
+        return self.finished_steps >= (1 if is_used_up else steps)
 
     def check(
         self,
@@ -121,15 +139,34 @@ class Record:
     def write_plan(self, plan: Plan, data: Prepared, facts: dict[str, Any]) -> None:
         settings = plan.settings.model_dump()
         settings["policy"]["make_sequence_length_divisible_by"] = plan.padding.divisor
-        files.write_text(self.folder / "config.yaml", as_recipe(settings))
         described = {"format": FORMAT, "model": hub.pinned(plan.model_name), **facts, "sized_for": _sized_for(plan)}
         files.write_text(self.folder / "plan.json", json.dumps(described, indent=2))
+        files.write_text(self.folder / "config.yaml", as_recipe(settings))
         rows = (preview_row(plan, data, row) for row in range(min(PREVIEW_ROWS, len(data.train))))
         files.write_text(self.folder / "preview.jsonl", lines.to_text(rows))
 
-    def write_run(self, identity: dict[str, Any], finished_steps: int = 0) -> None:
-        run = {"format": FORMAT, "identity": identity, "finished_steps": finished_steps}
-        files.write_text(self.folder / "run.json", json.dumps(run, indent=2))
+    def write_run(self, identity: dict[str, Any], finished_steps: int = 0, finished_batches: int = 0) -> None:
+        finished = {"finished_steps": finished_steps, "finished_batches": finished_batches}
+        self._update_run(format=FORMAT, identity=identity, has_saved=self.has_saved, **finished)
+
+    def note_saved(self) -> None:
+        if not self.has_saved:
+            self._update_run(has_saved=True)
+
+    def note_functions(self, digests: dict[str, str], step: int) -> list[str]:
+        """Of the rewards' and tools' files. Returns a warning for each that has changed, and keeps those."""
+        run = self._read("run.json")
+        before = run.get("functions", {}) if step else {}
+        warnings = [
+            f"The file of {name} has changed. Steps up to {step} used the old one, and later steps use the new."
+            for name, digest in digests.items()
+            if before.get(name, digest) != digest
+        ]
+        self._update_run(functions=digests, warnings=[*run.get("warnings", []), *warnings])
+        return warnings
+
+    def _update_run(self, **fields: Any) -> None:
+        files.write_text(self.folder / "run.json", json.dumps(self._read("run.json") | fields, indent=2))
 
     def _tokens_changed(self, reasons: list[str]) -> str:
         return "\n".join(
@@ -144,9 +181,11 @@ class Record:
     def _read(self, name: str) -> dict[str, Any]:
         file = self.folder / name
         try:
-            content = json.loads(file.read_bytes()) if file.exists() else {}
+            content = json.loads(file.read_bytes()) if file.is_file() else {}
         except ValueError as error:
             raise UserError(f"{file} is damaged: {error}.") from None
+        if not isinstance(content, dict) or not isinstance(content.get("format", FORMAT), int):
+            return {}  # another program's, which `room` refuses
         if content.get("format", FORMAT) > FORMAT:
             raise UserError(f"{file} has format {content['format']}, and this release reads up to {FORMAT}. Upgrade.")
         return content

@@ -26,7 +26,7 @@ SHOWN_TOKENS = 600
 
 
 def plan_facts(plan: Plan, data: Prepared) -> dict[str, Any]:
-    layout = plan.layout
+    layout, batches = plan.layout, Batches(plan, len(data.train))
     return {
         "parameters": plan.model.parameters,
         "device": plan.device,
@@ -44,7 +44,8 @@ def plan_facts(plan: Plan, data: Prepared) -> dict[str, Any]:
         "train_global_batch_size": plan.batch_size,
         "train_mb_tokens": plan.microbatch_tokens,
         "kv_cache_tokens": plan.kv_cache_tokens,
-        "steps": Batches(plan, len(data.train)).steps,
+        "steps": batches.steps,
+        "batch_limit": batches.limit,
         "train_rows": len(data.train),
         "dropped_rows": data.train.dropped,
         "validation_rows": len(data.validation or ()),
@@ -64,6 +65,8 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
     batch = f"{plan.batch_size} rows"
     if settings.algorithm != "sft":
         batch = f"{settings.grpo.num_prompts_per_step} prompts x {settings.grpo.num_generations_per_prompt} samples"
+    is_dynamic = settings.algorithm != "sft" and settings.grpo.use_dynamic_sampling
+    up_to = "up to " if is_dynamic and facts["batch_limit"] else ""
     held_out = f", {facts['validation_rows']:,} to validate" if facts["validation_rows"] else ""
     dropped = facts["dropped_rows"] + facts["dropped_validation_rows"]
     given = "" if padding.divisor == layout.least_divisor else f", a multiple of {layout.least_divisor}"
@@ -76,7 +79,7 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
             f"\n{'':9}{line}"
             for line in (*_source_lines(facts["sources"], settings.algorithm), *facts["tokenizer_notes"])
         ),
-        "Steps": f"{settings.algorithm}, {facts['steps']:,} x {batch}, "
+        "Steps": f"{settings.algorithm}, {up_to}{facts['steps']:,} x {batch}, "
         f"microbatches of {plan.microbatch_tokens:,} tokens",
         "Padding": f"sequences to {padding.divisor}{given} = {layout.divisor_derivation}; microbatches to "
         f"{padding.microbatch_multiple}; {facts['padding_share']:.1%} of the first step's tokens",

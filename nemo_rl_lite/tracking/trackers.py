@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Literal
 
 from nemo_rl_lite import files
 from nemo_rl_lite.settings import Settings, leaves
@@ -19,13 +20,16 @@ from nemo_rl_lite.tracking.console import warn
 FORMAT = 1
 CLOSING_SECONDS = 60
 type Write = Callable[[int, dict[str, float]], None]
-type Opener = Callable[[Settings, Path, int], AbstractContextManager[Write]]
-"""From the settings, `output_dir`, and the step after which the run goes on."""
+type Ending = Literal["FINISHED", "KILLED", "FAILED"]
+"""MLflow's words. A run that was asked to stop is killed."""
+type Opener = Callable[[Settings, Path, int, Callable[[], Ending]], AbstractContextManager[Write]]
+"""From the settings, `output_dir`, the step after which the run goes on, and a way to ask how it has ended."""
 
 
 class Tracker:
     def __init__(self, name: str, settings: Settings, folder: Path, done: int) -> None:
         self.name, self._queue = name, SimpleQueue[tuple[int, dict[str, float]] | None]()
+        self._ending: Ending = "FAILED"
         self._thread = threading.Thread(target=self._serve, args=(settings, folder, done), daemon=True)
         self._thread.start()
 
@@ -33,7 +37,8 @@ class Tracker:
         if self._thread.is_alive():
             self._queue.put((step, metrics))
 
-    def close(self) -> None:
+    def close(self, ending: Ending = "FINISHED") -> None:
+        self._ending = ending
         self._queue.put(None)
         self._thread.join(CLOSING_SECONDS)
         if self._thread.is_alive():
@@ -41,7 +46,7 @@ class Tracker:
 
     def _serve(self, settings: Settings, folder: Path, done: int) -> None:
         try:
-            with OPENERS[self.name](settings, folder, done) as write:
+            with OPENERS[self.name](settings, folder, done, lambda: self._ending) as write:
                 while entry := self._queue.get():
                     write(*entry)
         except Exception as error:
@@ -49,7 +54,7 @@ class Tracker:
 
 
 @contextmanager
-def _tensorboard(_: Settings, folder: Path, done: int) -> Iterator[Write]:
+def _tensorboard(_: Settings, folder: Path, done: int, __: Callable[[], Ending]) -> Iterator[Write]:
     from torch.utils.tensorboard import SummaryWriter
 
     def write(step: int, metrics: dict[str, float]) -> None:
@@ -62,11 +67,11 @@ def _tensorboard(_: Settings, folder: Path, done: int) -> Iterator[Write]:
 
 
 @contextmanager
-def _wandb(settings: Settings, folder: Path, _: int) -> Iterator[Write]:
+def _wandb(settings: Settings, folder: Path, _: int, ending: Callable[[], Ending]) -> Iterator[Write]:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    with wandb.init(
+    run = wandb.init(
         id=_run_id(folder / "wandb_run.json", lambda: secrets.token_hex(8)),
         resume="allow",
         project=settings.logger.wandb.project,
@@ -74,13 +79,16 @@ def _wandb(settings: Settings, folder: Path, _: int) -> Iterator[Write]:
         dir=folder,
         config=settings.model_dump(),
         settings=wandb.Settings(console="off", quiet=True, login_timeout=CLOSING_SECONDS),
-    ) as run:
+    )
+    try:
         run.define_metric("*", step_metric="step")  # its own counter would drop the steps that a resume takes again
         yield lambda step, metrics: run.log({"step": step, **metrics})
+    finally:
+        run.finish(exit_code=int(ending() != "FINISHED"))
 
 
 @contextmanager
-def _mlflow(settings: Settings, folder: Path, _: int) -> Iterator[Write]:
+def _mlflow(settings: Settings, folder: Path, _: int, ending: Callable[[], Ending]) -> Iterator[Write]:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     from filelock import FileLock
     from mlflow import MlflowClient
@@ -105,7 +113,7 @@ def _mlflow(settings: Settings, folder: Path, _: int) -> Iterator[Write]:
         run = _run_id(folder / "mlflow_run.json", create)
     client.update_run(run, "RUNNING")
     yield write
-    client.set_terminated(run)
+    client.set_terminated(run, ending())
 
 
 def _run_id(file: Path, create: Callable[[], str]) -> str:

@@ -147,9 +147,9 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(load, tmp_path, monk
     assert len(load(write_jsonl(file, numbered(3))).train) == 3
 
 
-def test_a_damaged_entry_is_reported(load_rows, tmp_path):
+def test_an_entry_that_is_cut_short_is_rebuilt_and_said(load_rows, tmp_path):
     load_rows(numbered(3), data={"cache_dir": str(tmp_path / "mine")})
     [tokens] = tmp_path.glob("mine/*/*/tokens.bin")
-    tokens.write_bytes(tokens.read_bytes()[:-4])
-    with pytest.raises(UserError, match=f"{tokens.parent.name} are missing or cut short"):
-        load_rows(numbered(3), data={"cache_dir": str(tmp_path / "mine")})
+    tokens.write_bytes((whole := tokens.read_bytes())[:-4])
+    [warning] = load_rows(numbered(3), data={"cache_dir": str(tmp_path / "mine")}).warnings
+    assert "was damaged" in warning and tokens.read_bytes() == whole

@@ -72,6 +72,26 @@ def test_ctrl_c_to_all_of_its_processes_saves_and_leaves_nothing(job, hold):
     assert job.checkpoints() == [f"step_{len(job.lines())}"]
 
 
+def test_w3_a_hail_of_sigterms_saves_and_gives_one_line(job, hold):
+    with Running(job, job.command(HELD), process_group=0) as running:
+        running.reach(2)
+        running.driver.terminate()  # as `timeout` does, and then the whole group
+        hold.unlink()
+        while running.driver.poll() is None:
+            os.killpg(running.driver.pid, signal.SIGTERM)
+            time.sleep(0.002)
+        [line] = running.end(status=1)[1].splitlines()
+    assert line == f"Stopped after step {len(job.lines())} of 5, on SIGTERM. The same command goes on from there."
+    assert job.checkpoints() == [f"step_{len(job.lines())}"]
+
+
+def test_w4_a_checkpoint_that_is_slow_to_write_is_no_hang(job):
+    with Running(job, [*FAULTY, "crawl", *job.arguments(SFT, {"cluster.hang_timeout_seconds": 9})]) as running:
+        running.end()
+    state, seal = (job.folder / "checkpoints/step_2" / name for name in ("checkpoint.json", "checksums.json"))
+    assert seal.stat().st_mtime - state.stat().st_mtime > 15
+
+
 @pytest.mark.parametrize("name", ENDLESS)
 def test_r4_the_first_real_error_shows_at_once_and_so_does_a_kill(job, name):
     with Running(job, [*FAULTY, "raise", *job.arguments(ENDLESS[name], {"cluster.max_restarts": 1}, cp=2)]) as running:

@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from nemo_rl_lite.layout import VOCAB_BLOCK
 from nemo_rl_lite.losses import NegativeLogLikelihood
 from nemo_rl_lite.plan import GRAPH_ROWS, Plan
 from nemo_rl_lite.sampler.choice import choose
@@ -175,6 +176,19 @@ def test_tokens_come_as_often_as_hugging_face_would_draw_them(setting):
     tokens, logprobs = choose(logits.repeat(draws, 1), distribution, index // 200, index % 200)
     torch.testing.assert_close(logprobs, expected[tokens].log())
     assert ((tokens.bincount(minlength=300) - draws * expected).abs() <= 4.5 * (draws * expected).sqrt() + 2).all()
+
+
+def test_w11_top_k_1_is_greedy_where_logits_are_tied():
+    logits = torch.zeros(64, 2 * VOCAB_BLOCK, dtype=torch.bfloat16)
+    logits[:, [5, 9, VOCAB_BLOCK + 1, -1]] = torch.tensor([3, 3, 3, 9], dtype=torch.bfloat16)
+    tokens, _ = choose(logits, Distribution(2 * VOCAB_BLOCK - 1, top_k=1), torch.arange(64), torch.zeros(64))
+    assert tokens.tolist() == [5] * 64
+
+
+def test_w11_values_that_only_some_samples_have_are_refused(model):
+    with policy_for(plan_for(model)) as policy, pytest.raises(ValueError, match="only some have bonus"):
+        sample = policy.encode("a", "b")
+        policy.train_step([sample, sample.with_values(bonus=1)], NegativeLogLikelihood(), 0)
 
 
 def test_g6_ranks_sample_independently_and_as_one_rank_would(model):
