@@ -43,8 +43,8 @@ class Caller:
             # None waits in the pool's own queue, so that a probe can go first.
             while waiting and len(running) < self.size:
                 call = waiting.popleft()
-                future = self.pool.schedule(calling.score, (call.name, call.lists, state), timeout=self.timeout)
-                running[future] = call, time.monotonic()
+                scheduled = self.pool.schedule(calling.score, (call.name, call.lists, state), timeout=self.timeout)
+                running[scheduled] = call, time.monotonic()
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 call, started = running.pop(future)
                 if isinstance(future.exception(), TimeoutError):

@@ -41,8 +41,8 @@ def _take_children_along() -> None:
     subprocess.Popen(["sh", "-c", WATCHER, mark], stdin=reading, stdout=quiet, stderr=quiet, env=unmarked)
     os.close(reading)
     os.environ[MARK] = mark
-    held = [writing]
-    os.register_at_fork(after_in_child=lambda: held and os.close(held.pop()))  # a fork would keep the pipe open
+    # A fork would keep the pipe open.
+    os.register_at_fork(after_in_child=os.fdopen(writing, "wb", buffering=0).close)
 
 
 def _end_with_parent() -> None:
