@@ -8,8 +8,11 @@ from nemo_rl_lite import hub
 from nemo_rl_lite.data.tokenizer import Tokenizer
 from nemo_rl_lite.plan import Plan
 
-ALIKE = 0.98
-"""The cosine from which two rows of the head cannot be told apart. Unused tokens all drift the same way."""
+ALIKE = 0.997
+"""The cosine from which two rows of the head cannot be told apart. Unused tokens all drift the same way.
+
+Between `<|im_end|>` and those it is 0.9999 in SmolLM2-135M, and still 0.991 in its instruct model, which does stop.
+"""
 _ROWS_AT_ONCE = 16384
 
 
