@@ -70,9 +70,10 @@ def check_the_rest(cells: Cells, row: Row, source: Source, algorithm: str) -> No
             if name not in _FOR_THE_PROMPT or row.is_text or (algorithm == "grpo" and source.has_own_rewards):
                 row.remark(f"{column!r} is not in the prompt, so the model does not see it", True)
             else:
+                fields = [f"{column}.{key}" for key in value] if isinstance(value, dict) else [column]
                 raise UserError(
                     f"The row has {column!r}, which the model would not see. Put it into the prompt with "
-                    f"{{{column}}} in data.default.prompt_file, or {fix}."
+                    f"{' or '.join(f'{{{field}}}' for field in fields)} in data.default.prompt_file, or {fix}."
                 )
 
 

@@ -46,6 +46,11 @@ class MessageReader:
 
     def read(self, value: Any, column: str) -> list[Message]:
         items = as_structure(value, list, f"The column {column!r}")
+        if items and isinstance(items[0], str) and not items[0].lstrip().startswith("{"):
+            raise UserError(
+                f"The column {column!r} holds a list of texts, and not messages with roles: {items!r:.60}. "
+                f"To take the first, give {column}.0 as input_key or output_key."
+            )
         return [self._message(as_structure(item, dict, f"A message in {column!r}")) for item in items]
 
     def _message(self, given: dict[str, Any]) -> Message:

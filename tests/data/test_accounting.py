@@ -235,6 +235,7 @@ def test_a_column_or_flag_with_a_known_meaning_is_used(load_rows, row, turns):
     ("more", "cause"),
     [
         ({"choices": ["8", "nine"]}, r"'choices', which the model would not see.*\{choices\}"),
+        ({"choices": {"text": ["nine"], "label": ["A"]}}, r"\{choices.text\} or \{choices.label\}"),
         ({"context": "A passage."}, "'context', which the model would not see"),
         ({"images": ["a.png"]}, "'images', and only text can be trained"),
         ({"weight": 0.5}, "all rows weigh alike"),
@@ -245,6 +246,13 @@ def test_a_column_or_flag_that_cannot_be_used_is_refused(load_rows, more, cause)
     with pytest.raises(UserError, match=cause):
         load_rows([SUM | more])
     assert len(load_rows([SUM | more], data={"leave_out": ["choices", "context", "images", "weight"]}).train) == 1
+
+
+def test_a_list_of_replies_is_refused_with_a_fix_that_works(load_rows):
+    squad = [{"question": "Where?", "answers": {"text": ["Paris", "in Paris"]}}]
+    with pytest.raises(UserError, match=r"give answers.text.0 as"):
+        load_rows(squad, output_key="answers.text")
+    assert len(load_rows(squad, output_key="answers.text.0").train) == 1
 
 
 def test_a_reply_that_is_labelled_as_bad_is_not_trained(load_rows):
