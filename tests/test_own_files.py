@@ -162,3 +162,9 @@ def test_w7_any_cache_file_that_is_zeroed_is_rebuilt_and_said(job, tmp_path, fas
         assert job.run(settings, {"data.fast_cache_load": fast}).lines("preview.jsonl") == preview
         assert "was damaged, and has been built again" in capsys.readouterr().err and any(file.read_bytes())
     assert {"tokens.bin", "facts.json", "tokenizer.json"} <= {file.name for file in stored}
+
+
+def test_metrics_that_were_moved_and_linked_back_grow_where_they_are(done, tmp_path):
+    (link := done.folder / "metrics.jsonl").symlink_to(link.rename(tmp_path / "moved.jsonl"))
+    done.run(LONGER)
+    assert link.is_symlink() and len((tmp_path / "moved.jsonl").read_text().splitlines()) == 4

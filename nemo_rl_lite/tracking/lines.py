@@ -39,7 +39,7 @@ def rewind(file: Path, step: int) -> None:
             bad[number] = line
     if bad:
         warn(f"{file} had {len(bad)} line(s) with no step, from line {min(bad)}. {_set_aside(file, bad.values())}")
-    files.write_text(file, "".join(kept))
+    files.write_text(file.resolve(), "".join(kept))  # a link stays one, as it does when lines are added
 
 
 def _set_aside(file: Path, bad: Iterable[bytes]) -> str:
