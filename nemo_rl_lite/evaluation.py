@@ -2,10 +2,10 @@
 
 import json
 import tempfile
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import batched, compress, count
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,9 @@ from nemo_rl_lite.rewards.mathematics import answer_of
 from nemo_rl_lite.rewards.text import parse_completion
 from nemo_rl_lite.run import Launcher, checked_data
 from nemo_rl_lite.settings import is_under, leaves
+from nemo_rl_lite.settings.data import Data
 from nemo_rl_lite.settings.policy import Megatron
+from nemo_rl_lite.stopping import as_interrupt
 from nemo_rl_lite.tracking import lines
 from nemo_rl_lite.tracking.console import say, warn
 
@@ -36,8 +38,10 @@ FORMAT = 1
 STREAM = 2
 """Of seeds, beside those of training and validation."""
 SAMPLES_AT_ONCE = 4096
+DATA_FOR_TRAINING = ("overlong_rows", "pad_to_max_length", "shuffle", "resume_with_new_tokens")
 READS = (
-    *("output_dir", "dry_run", "seed", "env", "data", "cluster", "grpo.max_rollout_turns"),
+    *("output_dir", "dry_run", "seed", "env", "cluster", "grpo.max_rollout_turns"),
+    *(f"data.{key}" for key in Data.model_fields if key not in DATA_FOR_TRAINING),
     *(f"policy.{key}" for key in ("model_name", "precision", "max_total_sequence_length", "tokenizer", "generation")),
     *(f"policy.megatron_cfg.{key}" for key in Megatron.model_fields if "parallel" in key and "data" not in key),
 )
@@ -49,6 +53,22 @@ class Exam:
     """For each prompt."""
     rows: int | None = None
     pass_reward: float = 1.0
+
+
+@dataclass
+class _Tally:
+    by_prompt: dict[str, list[float]] = field(default_factory=dict)
+    """Each metric's value for each prompt."""
+    by_source: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    """The same for each source of a mix."""
+    scored_by: Counter[str] = field(default_factory=Counter)
+    """How many samples each reward scored."""
+    unscored: int = 0
+
+    def add(self, metric: str, value: float, source: str | None) -> None:
+        self.by_prompt.setdefault(metric, []).append(value)
+        if source is not None:
+            self.by_source.setdefault(source, {}).setdefault(metric, []).append(value)
 
 
 def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], exam: Exam, launcher: Launcher) -> None:
@@ -66,7 +86,9 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], exam: Exam, 
         settings["data"]["train"] |= settings["data"]["validation"]
     group = max(2, exam.samples)
     settings["grpo"] |= {"num_generations_per_prompt": group, "num_prompts_per_step": SAMPLES_AT_ONCE // group or 1}
-    with _as_model(name := settings["policy"]["model_name"]) as settings["policy"]["model_name"]:
+    name = settings["policy"]["model_name"]
+    with as_interrupt(), _as_model(name) as model_folder:
+        settings["policy"]["model_name"] = model_folder
         plan = make_plan(settings, trains=False)
         data = checked_data(plan)
         for warning in data.warnings:
@@ -74,7 +96,7 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], exam: Exam, 
         rows = data.validation or data.train
         if plan.settings.dry_run:
             rehearse(plan, data, steps=1)
-            return say(f"The dry run found nothing wrong. {len(range(len(rows))[: exam.rows]):,} rows would be scored.")
+            return say(f"The dry run found nothing wrong. {len(rows.first(exam.rows)):,} rows would be scored.")
         _point_to_trained_model(name, Path(plan.settings.output_dir, "hf"))
         weights = hub.fetch_weights(plan.model_name)
         folder = next(path for n in count(1) if not (path := Path(plan.settings.output_dir, f"eval_{n}")).exists())
@@ -84,22 +106,44 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], exam: Exam, 
             launcher(plan, folder.absolute() / "logs") as start_workers,
             start_workers(weights) as workers,
         ):
-            by_prompt, unscored = _sit(Roller(Policy(plan, workers, data.tokenizer), environment), rows, exam, folder)
-    if not by_prompt:
+            tally = _sit(Roller(Policy(plan, workers, data.tokenizer), environment), rows, exam, folder)
+    used = plan.settings.model_dump()
+    used["policy"]["model_name"] = name  # a checkpoint's export is gone by now
+    _report(tally, used, rows, exam, folder)
+
+
+def _report(tally: _Tally, settings: dict[str, Any], rows: Rows, exam: Exam, folder: Path) -> None:
+    if not tally.by_prompt:
         raise RunError(f"No sample got a score. They are in {folder}")
-    scores = {metric: pass_rates.with_interval(values) for metric, values in by_prompt.items()}
-    facts = {"model": name, "rows": len(by_prompt["pass@1"]), "dropped_rows": rows.dropped, "samples": exam.samples}
-    facts["unscored_samples"] = unscored
-    result = {"format": FORMAT, **facts, "scores": scores, "settings": plan.settings.model_dump()}
+    name, unscored = settings["policy"]["model_name"], tally.unscored
+    scores = _with_intervals(tally.by_prompt)
+    sources = {source: _with_intervals(by_prompt) for source, by_prompt in tally.by_source.items()}
+    facts = {"model": name, "rows": len(tally.by_prompt["pass@1"]), "dropped_rows": rows.dropped}
+    facts |= {"samples": exam.samples, "unscored_samples": unscored}
+    result = {"format": FORMAT, **facts, "scores": scores, "sources": sources, "settings": settings}
     files.write_text(folder / "eval.json", json.dumps(result, indent=2))
     say(f"\n{name} on {facts['rows']:,} rows ({rows.dropped:,} dropped), with 95% intervals:")
-    for metric, score in scores.items():
-        say(f"{metric:14}{score['value']:7.1%}  ({score['low']:.1%} to {score['high']:.1%})")
+    _show(scores)
+    for source, of_source in sources.items():
+        say(f"\nOf those, {source}:")
+        _show(of_source)
+    for reward, scored in tally.scored_by.items():
+        if not scored:
+            warn(f"The reward {reward} scored no sample, so these figures come from the others alone.")
     if unscored:
         warn(
             f"{unscored:,} samples got no score, and are left out. So is each row with fewer than k scores from pass@k."
         )
     say(f"Every sample is in {folder}")
+
+
+def _with_intervals(by_prompt: Mapping[str, list[float]]) -> dict[str, dict[str, float]]:
+    return {metric: pass_rates.with_interval(values) for metric, values in by_prompt.items()}
+
+
+def _show(scores: Mapping[str, Mapping[str, float]]) -> None:
+    for metric, score in scores.items():
+        say(f"{metric:14}{score['value']:7.1%}  ({score['low']:.1%} to {score['high']:.1%})")
 
 
 def _point_to_trained_model(name: str, trained: Path) -> None:
@@ -109,27 +153,31 @@ def _point_to_trained_model(name: str, trained: Path) -> None:
         say(f"This scores {name}. For the trained model, add policy.model_name={trained}")
 
 
-def _sit(roller: Roller, rows: Rows, exam: Exam, folder: Path) -> tuple[dict[str, list[float]], int]:
-    """Each metric's value for each prompt, and how many samples got no score."""
-    settings, chosen = roller.policy.plan.settings, range(len(rows))[: exam.rows]
+def _sit(roller: Roller, rows: Rows, exam: Exam, folder: Path) -> _Tally:
+    settings, chosen = roller.policy.plan.settings, rows.first(exam.rows)
     answer = answer_of if "math" in settings.env.rewards else lambda reply: parse_completion(reply).answer
-    by_prompt, unscored = defaultdict(list), 0
+    tally, done = _Tally(), 0
     for chunk in batched(chosen, settings.grpo.num_prompts_per_step):
         progress = {"global_step": 0, "max_steps": 1, "epoch": 0.0}
         batch = roller.roll([rows.prompt(row) for row in chunk], exam.samples, [STREAM, chunk[0]], progress, Outcome())
         lines.append(folder / lines.SAMPLES, sample_lines(batch, batch.scores.total.size, "validation"))
+        for name, values in batch.scores.by_name.items():
+            tally.scored_by[name] += int(np.isfinite(values).sum())
         for group, totals in zip(batch.groups, batch.scores.total, strict=True):
             scored = ~np.isnan(totals)
             passed = (totals[scored] >= exam.pass_reward).tolist()
-            unscored += len(group) - len(passed)
+            tally.unscored += len(group) - len(passed)
+            prompt = group[0].prompt
+            source = prompt.source if rows.is_mix or prompt.names_its_source else None
             for k in sorted({exam.samples, *(2**power for power in range(exam.samples.bit_length()))}):
                 if k <= len(passed):
-                    by_prompt[f"pass@{k}"].append(pass_rates.pass_at(k, passed))
+                    tally.add(f"pass@{k}", pass_rates.pass_at(k, passed), source)
             if exam.samples > 1 and passed:
                 answers = [answer(episode.completion) for episode in compress(group, scored)]
-                by_prompt[f"majority@{exam.samples}"].append(pass_rates.majority(answers, passed))
-        say(f"{chunk[-1] + 1:,} of {len(chosen):,} rows")
-    return by_prompt, unscored
+                tally.add(f"majority@{exam.samples}", pass_rates.majority(answers, passed), source)
+        done += len(chunk)
+        say(f"{done:,} of {len(chosen):,} rows")
+    return tally
 
 
 def _picked(given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

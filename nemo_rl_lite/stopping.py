@@ -5,7 +5,8 @@ import os
 import signal
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -61,6 +62,30 @@ class StopRequests:
         if number == signal.SIGINT:
             with suppress(OSError):  # the same Ctrl-C may have ended the `tee` that reads this
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n")
+
+
+@contextmanager
+def as_interrupt() -> Iterator[None]:
+    """For work that has nothing to save: the first SIGTERM or SIGHUP acts as Ctrl-C does, so that it cleans up."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [one for one in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(one) == signal.SIG_DFL]
+    received = []
+
+    def receive(number: int, _: object) -> None:
+        received.append(number)
+        if len(received) == 1:
+            raise KeyboardInterrupt
+
+    for number in numbers:
+        signal.signal(number, receive)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            if received:
+                _linger(number, signal.SIG_DFL)
+            else:
+                signal.signal(number, signal.SIG_DFL)
 
 
 def _linger(number: int, previous: Any) -> None:

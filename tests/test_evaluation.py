@@ -1,5 +1,7 @@
 import json
 import re
+import signal
+from contextlib import contextmanager
 from itertools import combinations
 from statistics import fmean
 
@@ -10,6 +12,7 @@ from nemo_rl_lite.compose import Composer
 from nemo_rl_lite.evaluation import Exam, evaluate
 from nemo_rl_lite.pass_rates import majority, pass_at, with_interval
 
+from .data.fixtures import write_jsonl
 from .jobs import GRPO, REWARDS, SFT
 from .ranks import forked
 
@@ -43,6 +46,7 @@ def test_a_checkpoint_scores_as_its_export_does_in_any_layout(job):
     job.run(SFT)
     scores = sit(job, job.folder / "checkpoints/step_2")
     assert scores == sit(job, job.folder / "hf", tp=2) and [*scores] == ["pass@1", "pass@2", "pass@4", "majority@4"]
+    assert ".eval" not in (job.folder / "eval_1/eval.json").read_text()
     samples = job.lines("eval_1/samples.jsonl")
     assert len(samples) == 40 and scores["pass@1"]["value"] == pytest.approx(
         fmean(one["reward"] >= 0.5 for one in samples)
@@ -63,3 +67,37 @@ def test_a_sample_without_a_score_counts_neither_as_right_nor_as_wrong(job):
     scores = sit(job, job.model, **{"env.rewards": [f"{REWARDS}:right_or_failed"]})
     assert scores["pass@1"]["value"] == 1 and "pass@4" not in scores
     assert json.loads((job.folder / "eval_1/eval.json").read_text())["unscored_samples"] == 10
+
+
+def test_an_sft_command_on_a_mix_gets_scores_for_each_source(job, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("nemo_rl_lite.launch.on_ray.on_ray", forked)
+    sources = {"big": [{"prompt": "a", "answer": ""}] * 6, "small": [{"prompt": "b", "answer": ""}] * 3}
+    paths = [str(write_jsonl(tmp_path / f"{name}.jsonl", rows)) for name, rows in sources.items()]
+    settings = {"data.train.data_path": paths, "data.overlong_rows": "cut", "policy.generation.max_new_tokens": 8}
+    settings["env.rewards"] = [f"{REWARDS}:even_share", "exact_match"]
+    assert main(["eval", *job.arguments(SFT, settings), "--rows", "3", "--pass-reward", "0.5"]) == 0
+    samples = job.lines("eval_1/samples.jsonl")
+    assert {(one["source"], one["row"]) for one in samples} == {("big", 0), ("big", 1), ("small", 0)}
+    scores = json.loads((job.folder / "eval_1/eval.json").read_text())["sources"]
+    for name in sources:
+        passed = [one["reward"] >= 0.5 for one in samples if one["source"] == name]
+        assert scores[name]["pass@1"]["value"] == pytest.approx(fmean(passed))
+    assert "The reward exact_match scored no sample" in capsys.readouterr().err
+
+
+def test_sigterms_leave_no_export_of_the_checkpoint_behind(job, monkeypatch, capsys):
+    @contextmanager
+    def terminated(*_):
+        try:
+            assert list(job.folder.glob("checkpoints/.eval*"))
+            yield signal.raise_signal(signal.SIGTERM)
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+
+    job.run(SFT)
+    monkeypatch.setattr("nemo_rl_lite.launch.on_ray.on_ray", terminated)
+    previous = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGTERM, signal.SIGHUP)}
+    status = main(["eval", *job.arguments(GRPO, {"policy.model_name": str(job.folder / "checkpoints/step_2")})])
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+    assert status == 1 and capsys.readouterr().err == "Interrupted.\n" and job.checkpoints() == ["step_2"]

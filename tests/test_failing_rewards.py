@@ -13,6 +13,7 @@ from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.rewards.environment import Environment, TrainerState
 from nemo_rl_lite.settings import Env
 
+from .data.fixtures import write_jsonl
 from .jobs import GRPO, REWARDS, assert_same_run
 from .launch.running import wait_until
 from .test_resume import stop_after
@@ -177,3 +178,26 @@ def test_a_reward_that_stops_answering_costs_no_finished_step(job, reward, tmp_p
     assert job.checkpoints() == ["step_3"]
     (tmp_path / "outage").unlink()
     assert_same_run(job.run(settings), job.named("whole").run(settings), tolerance=0)
+
+
+@pytest.mark.parametrize(("size", "said"), [(1, "10 of 10 validation samples"), (4, "4 of 4 samples")])
+def test_training_and_validation_do_not_excuse_each_other_s_failures(job, rows, reward, size, said):
+    fails = reward(f"""
+        assert len(completions) != {size} or kwargs["trainer_state"].global_step == 0
+        return {EVEN_SHARE}""")
+    with pytest.raises(RunError, match=f"(?s){said}.*AssertionError"):
+        job.run(SIX_STEPS, {"env.rewards": [fails], "data.validation.data_path": str(rows), "grpo.val_period": 1})
+    assert job.checkpoints() == ["step_3"]
+
+
+@pytest.mark.parametrize("steps", [2, 5])
+def test_one_reward_of_two_that_never_scores_is_warned_of_once(job, reward, steps, capsys):
+    job.run(GRPO, {"env.rewards": [f"{REWARDS}:even_share", reward("return [None] * 4")], "grpo.max_num_steps": steps})
+    [warning] = capsys.readouterr().err.splitlines()
+    assert "The reward reward has scored no sample" in warning
+
+
+def test_empty_answers_are_counted_before_the_run(job, tmp_path, capsys):
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a", "answer": one} for one in ("", None, " ", "0", "4")])
+    job.run(GRPO, {"env.rewards": ["math", "length"], "data.train.data_path": str(rows)}, dry_run=True)
+    assert "the rewards that read it give no score (3 rows)" in capsys.readouterr().err

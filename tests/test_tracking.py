@@ -142,6 +142,13 @@ def test_each_source_s_loss_is_that_of_a_run_on_it_alone(job, tmp_path):
         assert step[f"train/sources/{name}/tokens"] == alone["train/tokens"]
 
 
+def test_a_limit_on_validation_rows_leaves_out_no_source(job, rows, tmp_path, capsys):
+    few = write_jsonl(tmp_path / "few.jsonl", [{"prompt": "a", "completion": "b"}])
+    last = job.run(SFT, {"data.validation.data_path": [str(rows), str(few)], "sft.max_val_samples": 2}).lines()[-1]
+    assert {f"val/sources/{name}/loss" for name in (rows.stem, "few")} <= last.keys()
+    assert "2 of 11 to validate" in capsys.readouterr().out
+
+
 def test_w8_trackers_show_how_a_run_ended(job, tmp_path, monkeypatch):
     import wandb
     from mlflow import MlflowClient

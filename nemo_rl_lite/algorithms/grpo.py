@@ -56,10 +56,10 @@ class Grpo:
         minibatches = list(batched(samples, plan.batch_size)) * grpo.num_iterations
         outcome.add_updates([self._update(minibatch, learning_rate, outcome) for minibatch in minibatches])
 
-    def validate(self, step: int, rows: range, outcome: Outcome) -> None:
+    def validate(self, step: int, rows: Sequence[int], outcome: Outcome) -> None:
         assert self.data.validation
         prompts = [self.data.validation.prompt(row) for row in rows]
-        batch = self.roller.roll(prompts, 1, [VALIDATION], self._progress(step), Outcome())
+        batch = self.roller.roll(prompts, 1, [VALIDATION], self._progress(step), Outcome(), "validation")
         outcome.metrics |= rollout_metrics([batch], "val", self.data.validation.is_mix)
         outcome.samples += sample_lines(batch, self.settings.logger.num_samples_per_step, "validation")
 
@@ -77,7 +77,7 @@ class Grpo:
             prompts = [self.data.train.prompt(row) for row in self.batches.take()]
             key = [TRAINING, self.batches.taken]
             batches.append(batch := self.roller.roll(prompts, grpo.num_generations_per_prompt, key, progress, outcome))
-            self._signal.see(batch.scores.total, self.batches.taken, self.batches.ends_with(step))
+            self._signal.see(batch.scores, self.batches.taken, self.batches.ends_with(step))
             for group, scores in zip(batch.groups, batch.scores.total, strict=True):
                 if has_signal(scores) or not grpo.use_dynamic_sampling:
                     kept.append((group, scores - self._penalties(group)))

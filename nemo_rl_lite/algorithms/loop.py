@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from typing import Protocol
 
@@ -27,7 +28,7 @@ class Algorithm(Protocol):
     batches: Batches
 
     def step(self, step: int, learning_rate: float, outcome: Outcome) -> None: ...
-    def validate(self, step: int, rows: range, outcome: Outcome) -> None: ...
+    def validate(self, step: int, rows: Sequence[int], outcome: Outcome) -> None: ...
 
 
 def train(algorithm: Algorithm, progress: Progress, log: Log, checkpoints: Checkpoints, stop: StopRequests) -> Progress:
@@ -50,7 +51,8 @@ class _Loop:
         self.algorithm, self.progress, self.log = algorithm, progress, log
         self.checkpoints, self.stop = checkpoints, stop
         self.policy, self.batches, self.settings = algorithm.policy, algorithm.batches, algorithm.policy.plan.settings
-        self.validation_rows = range(len(algorithm.data.validation or ()))[: self.settings.loop.max_val_samples]
+        validation = algorithm.data.validation
+        self.validation_rows = validation.first(self.settings.loop.max_val_samples) if validation else ()
         self.pace = Pace(self.policy.plan, len(self.validation_rows))
         self.updates = self.policy.updates
         """The policy's, when `progress` was reached."""

@@ -84,7 +84,13 @@ class Roller:
         )
 
     def roll(
-        self, prompts: Sequence[Prompt], size: int, key: Sequence[int], progress: dict[str, float], outcome: Outcome
+        self,
+        prompts: Sequence[Prompt],
+        size: int,
+        key: Sequence[int],
+        progress: dict[str, float],
+        outcome: Outcome,
+        split: str = "train",
     ) -> Rollouts:
         """`key` decides the samples, together with the run's seed. `progress` goes to the rewards' `trainer_state`."""
         seeds = np.random.default_rng([self.policy.plan.settings.seed, *key]).integers(2**63, size=(len(prompts), size))
@@ -101,7 +107,7 @@ class Roller:
         outcome.count_pass([episode.as_sample(episode.group) for episode in episodes], FORWARD)
         state = TrainerState(**progress, max_completion_length=self.max_completion_length)
         with outcome.timed("rewards"):
-            scores = self.environment.score([reward_arguments(group) for group in groups], state)
+            scores = self.environment.score([reward_arguments(group) for group in groups], state, split)
         return Rollouts(groups, scores, has_tools=turns > 1, tools=self.reader.tools)
 
     def room(self, episode: Episode) -> int:

@@ -1,6 +1,7 @@
 """Supervised fine-tuning."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import batched
 
@@ -32,7 +33,7 @@ class Sft:
         outcome.tokens = sum(len(sample.tokens) for sample in samples)
         outcome.metrics["train/tokens"] = sum(sample.trained_tokens for sample in samples)
 
-    def validate(self, step: int, rows: range, outcome: Outcome) -> None:
+    def validate(self, step: int, rows: Sequence[int], outcome: Outcome) -> None:
         validation = self.data.validation
         assert validation
         losses: dict[str, float] = defaultdict(float)

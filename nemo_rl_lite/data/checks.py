@@ -84,7 +84,11 @@ def _split(settings: Settings, role: Role) -> Iterator[_Fault]:
         yield from _source(settings, source, key)
     corpora = [source for source in sources if source.kind == "megatron"]
     if corpora and settings.algorithm != "sft":
-        yield f"{key}.data_path", "A Megatron corpus has no prompts to sample from.", "use algorithm=sft."
+        yield (
+            f"{key}.data_path",
+            "A Megatron corpus has no prompts to sample from.",
+            "train on it with algorithm=sft; eval needs prompts too.",
+        )
     if corpora and len(corpora) < len(sources):
         yield f"{key}.data_path", "Megatron corpora blend only with each other.", "list corpora alone, or none."
     if len(corpora) > 1 and "weights" in given and section.split_validation_size:

@@ -96,6 +96,17 @@ class Rows:
         part, at = self._find(index)
         return part.source_of(at)
 
+    def first(self, count: int | None) -> Sequence[int]:
+        """The indices of so many rows, or of all. Each part gives its own first ones, in proportion to its size."""
+        if count is None or count >= len(self):
+            return range(len(self))
+        parts = np.searchsorted(self._starts, self._order, side="right")
+        depths = np.empty(len(self))
+        for part in np.unique(parts):
+            members = np.flatnonzero(parts == part)
+            depths[members] = np.arange(len(members)) / len(members)
+        return sorted(np.argsort(depths, kind="stable")[:count].tolist())
+
     def split(self, share: float, seed: int) -> tuple["Rows", "Rows"]:
         """The rows that are left, and a random share of at least one that is held out."""
         if len(self) < 2:

@@ -183,6 +183,9 @@ def _read_answer(cells: Cells, row: Row, source: Source, shape: str, prompt_colu
         row.columns["answer"] = reference
     if found:
         cells.take(found)
+    is_blank = reference in (None, []) or not str(reference).strip()
+    if is_blank and source.rewards_take_answer and not source.has_own_rewards:
+        row.remark("the answer is empty, so the rewards that read it give no score", True)
 
 
 def _is_marked_as_opening(turn: Message) -> bool:

@@ -52,7 +52,8 @@ class Environment:
         self.pool = start_pool(size, partial(calling.import_all, [*settings.rewards, *settings.tools]))
         self.pool.schedule(int)  # starts the processes while the model loads
         self._caller = Caller(self.pool, size, settings.timeout_seconds)
-        self._bad_batches: Counter[str] = Counter()
+        self._bad_batches: Counter[tuple[str, str]] = Counter()
+        """By reward and split, so that a good validation does not excuse bad training, or the reverse."""
         self._first_batch = True
 
     def __enter__(self) -> Self:
@@ -62,14 +63,14 @@ class Environment:
         self.pool.stop()
         self.pool.join()
 
-    def score(self, groups: Sequence[dict[str, list[Any]]], state: TrainerState) -> Scores:
+    def score(self, groups: Sequence[dict[str, list[Any]]], state: TrainerState, split: str = "train") -> Scores:
         """Each group holds a reward function's lists: `prompts`, `completions`, `completion_ids` and the columns."""
         shape, names = (len(groups), len(groups[0]["completions"])), self.settings.rewards
         calls = [[Call(name, group) for group in groups] for name in names]
         self._caller.run((call for of_one in calls for call in of_one), state)
         scores, each = Scores(np.zeros(shape), {}), np.full((len(names), *shape), np.nan)
         for name, of_one, result in zip(names, calls, each, strict=True):
-            self._judge(name, of_one, _collect(of_one, result, scores), result.size)
+            self._judge(name, split, of_one, _collect(of_one, result, scores), result.size)
             short = functions.short_name(name)
             scores.by_name[name if short in scores.by_name else short] = result
         self._first_batch = False
@@ -93,11 +94,16 @@ class Environment:
         # JSON lets the model write half of a character, which no tokenizer takes.
         return [(text.encode(errors="replace").decode(), failed) for text, failed in results]
 
-    def _judge(self, name: str, calls: list[Call], reasons: list[str], samples: int) -> None:
-        self._bad_batches[name] = self._bad_batches[name] + 1 if 2 * len(reasons) > samples else 0
-        summary = f"The reward {name} failed on {len(reasons)} of {samples} samples"
-        if self._bad_batches[name] >= PATIENCE or (self._first_batch and len(reasons) == samples):
-            raise RunError(f"{summary}, and the run cannot learn from it.\n{reasons[0].strip()}")
+    def _judge(self, name: str, split: str, calls: list[Call], reasons: list[str], samples: int) -> None:
+        is_bad = 2 * len(reasons) > samples
+        self._bad_batches[name, split] = self._bad_batches[name, split] + 1 if is_bad else 0
+        is_training = split == "train"
+        summary = (
+            f"The reward {name} failed on {len(reasons)} of {samples} {'' if is_training else 'validation '}samples"
+        )
+        if self._bad_batches[name, split] >= PATIENCE or (self._first_batch and len(reasons) == samples):
+            harm = "the run cannot learn from it" if is_training else "their scores mean nothing"
+            raise RunError(f"{summary}, and {harm}.\n{reasons[0].strip()}")
         if reasons:
             self.warn(f"{summary}, which are left out of their groups: {_last_line(reasons[0])}")
         elif faults := [call.faults[0] for call in calls if call.faults]:

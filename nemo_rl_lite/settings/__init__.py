@@ -24,7 +24,7 @@ class Loop(Section):
     val_at_end: bool | None = None
     """Validate after the last step. Unset: yes, if there are validation rows."""
     max_val_samples: Count | None = None
-    """Validate on the first so many rows. Unset: on all."""
+    """Validate on the first so many rows, of which each source of a mix gives its share. Unset: on all."""
 
 
 class RewardShaping(Section):

@@ -67,7 +67,9 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
         batch = f"{settings.grpo.num_prompts_per_step} prompts x {settings.grpo.num_generations_per_prompt} samples"
     is_dynamic = settings.algorithm != "sft" and settings.grpo.use_dynamic_sampling
     up_to = "up to " if is_dynamic and facts["batch_limit"] else ""
-    held_out = f", {facts['validation_rows']:,} to validate" if facts["validation_rows"] else ""
+    validation_rows, most = facts["validation_rows"], settings.loop.max_val_samples
+    some = f"{most:,} of " if most and most < validation_rows else ""
+    held_out = f", {some}{validation_rows:,} to validate" if validation_rows else ""
     dropped = facts["dropped_rows"] + facts["dropped_validation_rows"]
     given = "" if padding.divisor == layout.least_divisor else f", a multiple of {layout.least_divisor}"
     rows = {
