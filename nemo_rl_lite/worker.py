@@ -20,6 +20,7 @@ from nemo_rl_lite.engine.optimizer import Optimizer
 from nemo_rl_lite.engine.peak import peak_flops
 from nemo_rl_lite.engine.rope import Rope
 from nemo_rl_lite.engine.trainer import Microbatches, Trainer
+from nemo_rl_lite.files import naming
 from nemo_rl_lite.plan import Plan
 from nemo_rl_lite.sampler.sampler import Sampler
 from nemo_rl_lite.types import Completion, Distribution, Loss, Request, Stops, Update
@@ -73,7 +74,8 @@ class Worker:
         self.sampler.release()
         self.optimizer.settle()
         adapters = self.adapters.mapping if self.adapters else []
-        exporter.export(self.plan, self.model, self.mapping, adapters, base_model, folder)
+        with naming(folder):
+            exporter.export(self.plan, self.model, self.mapping, adapters, base_model, folder)
 
     def start_saving(self, draft: Path, final: Path) -> None:
         self.checkpointer.start_saving(draft, final)

@@ -48,7 +48,8 @@ class Checkpointer:
             stored.data = stored.data.to("cpu", copy=True)
             state["tensors"][index] = stored
         strategy = _DeferredSave()
-        dist_checkpointing.save(state, str(draft), strategy, validate_access_integrity=False)
+        with files.naming(draft):
+            dist_checkpointing.save(state, str(draft), strategy, validate_access_integrity=False)
         self._draft, self._writing = draft, self._thread.submit(self._write, strategy.tensors, draft, final)
 
     def progress(self) -> tuple[int, int]:
