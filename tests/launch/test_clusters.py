@@ -70,7 +70,8 @@ def test_cp_2_across_nodes_is_signalled_requeues_and_ends_equal_to_one_unbroken_
     wait_until((job.folder / "STOP").exists, 10)
     hold.unlink()
     assert "Restarts=1" in reaches(login, number, "PENDING"), log.read_text()
-    login("scontrol", "update", f"job={number}", "StartTime=now")
+    # Slurm refuses a start within the second in which it revoked the first run's credential.
+    login("scontrol", "update", f"job={number}", "StartTime=now+2")
     assert "ExitCode=0:0" in reaches(login, number, "COMPLETED"), log.read_text()
     assert "Resuming from" in log.read_text() and not Path("ran").exists()
     assert_same_run(job, unbroken)
