@@ -51,8 +51,8 @@ class Checkpoints:
         output_dir: Path,
         settings: Checkpointing,
         identity: dict[str, Any],
-        warn: Callable[[str], None] = print,
-        on_saved: Callable[[], None] = lambda: None,
+        warn: Callable[[str], None],
+        on_saved: Callable[[], None],
     ) -> None:
         self.folder, self.settings, self.identity = output_dir / "checkpoints", settings, identity
         self._warn, self._on_saved = warn, on_saved
@@ -75,9 +75,7 @@ class Checkpoints:
         if ahead := [path for path in self._named() if step_of(path) > newest]:
             raise UserError(f"{ahead[0]} is in the way: it is no checkpoint. Move it, or set another output_dir.")
 
-    def newest_sound(
-        self, warn: Callable[[str], None], of_shards: checksums.OfFiles | None = checksums.of_files
-    ) -> Path | None:
+    def newest_sound(self, of_shards: checksums.OfFiles | None = checksums.of_files) -> Path | None:
         self.recover()
         damaged: list[tuple[Path, Path]] = []
         for checkpoint in reversed(self.complete()):
@@ -89,7 +87,9 @@ class Checkpoints:
                 with files.naming(aside):
                     aside.parent.mkdir(exist_ok=True)
                     bad.rename(aside)
-                warn(f"{file} is damaged or missing. That checkpoint is now in {aside}, and an older one is used.")
+                self._warn(
+                    f"{file} is damaged or missing. That checkpoint is now in {aside}, and an older one is used."
+                )
             return checkpoint
         if damaged:
             raise RunError(
@@ -202,4 +202,4 @@ class Checkpoints:
 
 def _is_checkpoint(path: Path) -> bool:
     """Sound or damaged."""
-    return any((path / name).exists() for name in (STATE, owned.SEAL, "__0_0.distcp"))
+    return any((path / name).exists() for name in (STATE, owned.SEAL, owned.FIRST_SHARD))

@@ -11,6 +11,7 @@ MANIFEST, FORMAT = ".nemo_rl_lite.json", 1
 """In an export: the size and a checksum of each file."""
 SEAL = "checksums.json"
 """In a checkpoint, it lists them."""
+FIRST_SHARD = "__0_0.distcp"
 PROBES, PROBE_BYTES = 1024, 4096
 # The first release wrote no manifest. Its exports are known by their weights' padded header, and their files by name.
 _RELEASED_HEADER = (2**17 - 8).to_bytes(8, "little") + b'{"__metadata__":{"format":"pt"}'
@@ -34,14 +35,14 @@ def stamp(file: Path) -> list[int]:
 
 def mark(folder: Path) -> None:
     """Claims all that is in it."""
-    stamps = {name: stamp(folder / name) for name in _names_in(folder)}
+    stamps = {name: stamp(folder / name) for name in names_in(folder)}
     (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": stamps}, indent=1))
 
 
 def strangers(folder: Path) -> list[str]:
     """The files and links in it that are not as we wrote them."""
     listed = _listed(folder)
-    return [name for name in _names_in(folder) if name not in listed or not _is_as(folder / name, listed[name])]
+    return [name for name in names_in(folder) if name not in listed or not _is_as(folder / name, listed[name])]
 
 
 def obstacle(folder: Path) -> str | None:
@@ -61,8 +62,8 @@ def is_ours(folder: Path) -> bool:
     return bool(_listed(folder))
 
 
-def _names_in(folder: Path) -> list[str]:
-    """No link is followed."""
+def names_in(folder: Path) -> list[str]:
+    """Of the files and links in it, at any depth. No link is followed."""
     found = [root / name for root, _, names in folder.walk() for name in names]
     return sorted(str(path.relative_to(folder)) for path in found)
 
@@ -75,10 +76,10 @@ def _listed(folder: Path) -> dict[str, list[int] | None]:
     """The names of our files, each with its stamp if that is known."""
     if "files" in (manifest := json_object(folder / MANIFEST)):
         return {MANIFEST: None, **manifest["files"]}
-    if "__0_0.distcp" in (seal := json_object(folder / SEAL)):
+    if FIRST_SHARD in (seal := json_object(folder / SEAL)):
         return dict.fromkeys([SEAL, *seal])
     if (weights := list(folder.glob("model*.safetensors"))) and all(map(_has_released_header, weights)):
-        return dict.fromkeys(filter(_RELEASED_NAMES.fullmatch, _names_in(folder)))
+        return dict.fromkeys(filter(_RELEASED_NAMES.fullmatch, names_in(folder)))
     return {}
 
 

@@ -156,7 +156,7 @@ def _train_with_restarts(ready: Ready, launcher: Launcher, started: float) -> No
 
 
 def _resume_point(ready: Ready, checkpoints: Checkpoints, of_shards: checksums.OfFiles | None) -> Path | None:
-    if checkpoint := checkpoints.newest_sound(warn, of_shards):
+    if checkpoint := checkpoints.newest_sound(of_shards):
         state = read_state(checkpoint)
         ready.record.check(
             ready.identity, state["identity"], ready.data, ready.plan.settings.data.resume_with_new_tokens

@@ -36,10 +36,9 @@ class Grpo:
         advantages = group_advantages(
             rewards, normalize=grpo.normalize_rewards, leave_one_out=grpo.use_leave_one_out_baseline
         )
+        places = {id(group): at for at, group in enumerate(first_batch.groups)}
         of_first_batch = {
-            group[0].group: row
-            for group, row in zip(groups, advantages, strict=True)
-            if any(group is other for other in first_batch.groups)
+            places[id(group)]: row for group, row in zip(groups, advantages, strict=True) if id(group) in places
         }
         outcome.samples = sample_lines(first_batch, self.settings.logger.num_samples_per_step, "train", of_first_batch)
         samples = [

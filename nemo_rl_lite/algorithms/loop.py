@@ -67,8 +67,7 @@ class _Loop:
             _check(self.progress, saving.metric_name)
             if batches.ends_with(step):
                 return
-            needed = self.pace.seconds_needed(self._validates(step + 1), self.checkpoints.last_save_seconds())
-            reason = self.stop.reason(needed)
+            reason = self._reason_to_stop(step)
             if saving.enabled and (reason or step % saving.save_period == 0):
                 self.checkpoints.save(self.policy, self.progress)
             self.checkpoints.settle(self.policy, wait=bool(reason))
@@ -94,6 +93,12 @@ class _Loop:
         checkpoints.outwait(AFTER_A_LOSS_SECONDS if isinstance(error, WorkerLost) else PATIENCE_SECONDS)
         if checkpoints.newest_step:
             say(f"The run is saved up to step {checkpoints.newest_step}.")
+
+    def _reason_to_stop(self, step: int) -> str | None:
+        if not self.stop.deadline:  # timing the last save reads the disk, and only a budget needs that
+            return self.stop.reason()
+        needed = self.pace.seconds_needed(self._validates(step + 1), self.checkpoints.last_save_seconds())
+        return self.stop.reason(needed)
 
     def _take_step(self, step: int) -> None:
         rate = self.batches.learning_rate(step)

@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from nemo_rl_lite import checksums, owned
 from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.files import sync
 from nemo_rl_lite.settings.data import Data
 
 VERSION = 2
@@ -35,10 +36,6 @@ def file_digest(file: Path) -> str:
             return hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError as error:
         raise UserError(f"{file} cannot be read: {error.strerror}.") from None
-
-
-def _names_in(folder: Path) -> list[str]:
-    return [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
 
 
 def _sums(file: Path, whole: bool) -> dict[str, Any]:
@@ -139,11 +136,9 @@ class Cache:
                         f"The files of {what} changed while they were read. Run again once they are complete."
                     )
                 sizes = {file.name: file.stat().st_size for file in draft.iterdir() if file.is_file()}
-                sums = {name: _sums(draft / name, whole=True) for name in _names_in(draft)}
+                sums = {name: _sums(draft / name, whole=True) for name in owned.names_in(draft)}
                 (draft / FACTS).write_text(json.dumps(facts | {"sizes": sizes, "checksums": sums}))
-                for name in (*sizes, FACTS):
-                    with (draft / name).open("rb") as file:
-                        os.fsync(file)
+                sync(*(draft / name for name in (*sizes, FACTS)))
                 draft.rename(entry)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)

@@ -54,6 +54,8 @@ class CorpusPart(Part):
         return np.append(window["tokens"].numpy(), window["labels"].numpy()[-1]), np.arange(self._length) > 0
 
     def source_of(self, index: int) -> str:
+        if len(self.names) == 1:  # spares reading the window again
+            return self.names[0]
         return self.names[int(self._windows[index].get("dataset_id", 0))]
 
     def _build(self, folder: Path) -> dict[str, Any]:

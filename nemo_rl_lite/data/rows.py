@@ -66,8 +66,7 @@ class Rows:
         self._order = np.arange(self._starts[-1]) if order is None else order
         self.dropped = sum(part.dropped for part in parts) if dropped is None else dropped
         self.columns = frozenset(name for part in parts for name in part.columns)
-        self.sources = [name for part in parts for name in part.names]
-        self.is_mix = len(self.sources) > 1
+        self.is_mix = sum(len(part.names) for part in parts) > 1
 
     def __len__(self) -> int:
         return len(self._order)

@@ -33,8 +33,6 @@ class Scores:
     total: np.ndarray
     """[groups, samples]: the weighted sum, and NaN where a reward failed or none gave a score."""
     by_name: dict[str, np.ndarray]
-    failures: int = 0
-    """Samples on which a reward failed."""
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """What the functions gave to `log_metric`."""
     extras: dict[tuple[int, int], dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
@@ -43,6 +41,11 @@ class Scores:
     """Why a sample failed, by group and sample."""
     retries: int = 0
     """Calls that were made a second time."""
+
+    @property
+    def failures(self) -> int:
+        """Samples on which a reward failed."""
+        return len(self.errors)
 
 
 class Environment:
@@ -78,7 +81,6 @@ class Environment:
         scores.total = np.where(np.isnan(each).all(0), np.nan, np.nansum(weights * each, 0))
         for place in scores.errors:
             scores.total[place] = np.nan
-        scores.failures = len(scores.errors)
         return scores
 
     def call_tools(self, calls: Sequence[dict[str, Any]]) -> list[tuple[str, bool]]:
