@@ -34,8 +34,8 @@ def write_rows(file: Path, count: int) -> None:
 
 
 def ours(model: str, file: Path, fast: bool) -> dict[str, float]:
+    from nemo_rl_lite.config.settings import Settings
     from nemo_rl_lite.data.prepare import prepare
-    from nemo_rl_lite.settings import Settings
 
     if not fast:
         from transformers import AutoTokenizer  # noqa: F401

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import TRAIN, measure
-from nemo_rl_lite.tracking import lines
+from nemo_rl_lite.driver.tracking import lines
 
 SEEDS = (0, 1, 2)
 WINDOW = 3

@@ -83,9 +83,9 @@ def vllm(workload: Workload, folder: Path) -> dict[str, Any]:
 
 def quickstart(seed: int, folder: Path) -> dict[str, Any]:
     """With the recipe's own settings."""
-    from nemo_rl_lite.compose import Composer
+    from nemo_rl_lite.config.compose import Composer
+    from nemo_rl_lite.config.settings import Settings
     from nemo_rl_lite.rewards import math_reward
-    from nemo_rl_lite.settings import Settings
 
     ours = Settings.model_validate(Composer().settings(["+recipe=quickstart"]))
     grpo, adam, clock = ours.grpo, ours.policy.megatron_cfg.optimizer, Clock()

@@ -7,13 +7,13 @@ from itertools import batched
 from pathlib import Path
 
 from benchmarks.workloads import WORKLOADS, Workload
-from nemo_rl_lite.compose import Composer
+from nemo_rl_lite.config.compose import Composer
 from nemo_rl_lite.data.cache import Cache
 from nemo_rl_lite.data.tokenizer import load_tokenizer
-from nemo_rl_lite.launch.on_ray import on_ray
-from nemo_rl_lite.policy import Policy
+from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.launch.ray.launcher import on_ray
 from nemo_rl_lite.preflight import make_plan
-from nemo_rl_lite.types import Request
+from nemo_rl_lite.protocol.types import Request
 
 
 def seconds(workload: Workload, folder: Path, overrides: list[str]) -> list[float]:

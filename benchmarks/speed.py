@@ -14,7 +14,7 @@ from statistics import median
 
 from benchmarks import workloads
 from benchmarks.measure import TRAIN, Measured, measure
-from nemo_rl_lite.tracking import lines
+from nemo_rl_lite.driver.tracking import lines
 
 PHASES = ("sampling", "rewards", "training", "optimizer", "overhead")
 KEPT_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}

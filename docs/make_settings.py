@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from nemo_rl_lite.settings import MAY_CHANGE_ON_RESUME, is_under, leaves
+from nemo_rl_lite.config.settings import MAY_CHANGE_ON_RESUME, is_under, leaves
 
 FILE = Path(__file__).with_name("settings.md")
 OPENING = """# Settings

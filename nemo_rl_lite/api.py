@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from nemo_rl_lite import hub
-from nemo_rl_lite.compose import Composer
+from nemo_rl_lite.config.compose import Composer
 from nemo_rl_lite.data.cache import Cache
 from nemo_rl_lite.data.tokenizer import load_tokenizer
+from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.launch.on_ray import on_ray
-from nemo_rl_lite.losses import NegativeLogLikelihood, sample_means, sample_sums
-from nemo_rl_lite.policy import Policy
+from nemo_rl_lite.launch.ray.launcher import on_ray
+from nemo_rl_lite.models import hub
 from nemo_rl_lite.preflight import make_plan
-from nemo_rl_lite.types import Completion, Loss, Request, Sample, Update
+from nemo_rl_lite.protocol.losses import NegativeLogLikelihood, sample_means, sample_sums
+from nemo_rl_lite.protocol.types import Completion, Loss, Request, Sample, Update
 
 __all__ = [
     "Completion",

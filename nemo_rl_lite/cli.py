@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from nemo_rl_lite.compose import Composer
+from nemo_rl_lite.config.compose import Composer
+from nemo_rl_lite.config.recipe_text import as_recipe
 from nemo_rl_lite.errors import exit_status
 from nemo_rl_lite.preflight import make_plan
 from nemo_rl_lite.preflight.rules import layout_of
 from nemo_rl_lite.preflight.schema import parse_settings
-from nemo_rl_lite.settings.recipe_text import as_recipe
 
 GROUPS = ("algorithm", "model", "parallel", "data", "cluster", "logger")
 EXAMPLES = """examples:
@@ -60,14 +60,14 @@ def _train(arguments: Sequence[str]) -> None:
     if options.cfg:
         return print("---\n".join(_as_yaml(composer, point, options.resolve) for point in points), end="")
     if options.multirun:
-        from nemo_rl_lite.launch.sweep import sweep
+        from nemo_rl_lite.launch.sweep.points import sweep
 
         return sweep(points, composer.settings)
     plan = make_plan(composer.settings(points[0]))
     # Imported only now, so that a mistake shows at once.
-    from nemo_rl_lite.launch.on_ray import on_ray
-    from nemo_rl_lite.launch.slurm import run_on_slurm
-    from nemo_rl_lite.run import run
+    from nemo_rl_lite.driver.run import run
+    from nemo_rl_lite.launch.ray.launcher import on_ray
+    from nemo_rl_lite.launch.slurm.submit import run_on_slurm
 
     if plan.settings.cluster.launcher == "slurm":
         return run_on_slurm(plan)
@@ -75,20 +75,20 @@ def _train(arguments: Sequence[str]) -> None:
 
 
 def _evaluate(arguments: Sequence[str]) -> None:
-    from nemo_rl_lite.evaluation import Exam, evaluate
-    from nemo_rl_lite.launch.on_ray import on_ray
+    from nemo_rl_lite.driver.evaluation import EvalOptions, evaluate
+    from nemo_rl_lite.launch.ray.launcher import on_ray
 
     parser = _subcommand("eval", "Gives pass@k and the majority's vote of a model or a checkpoint on validation rows.")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for training")
-    parser.add_argument("--samples", type=int, default=Exam.samples, help="for each prompt (%(default)s)")
+    parser.add_argument("--samples", type=int, default=EvalOptions.samples, help="for each prompt (%(default)s)")
     parser.add_argument("--rows", type=int, help="only the first so many")
-    parser.add_argument("--pass-reward", type=float, default=Exam.pass_reward, help="the least that passes (1)")
+    parser.add_argument("--pass-reward", type=float, default=EvalOptions.pass_reward, help="the least that passes (1)")
     parser.add_argument("-cd", "--config-dir", type=Path, help="a folder with your own recipe/ and other groups")
     options = parser.parse_intermixed_args(arguments)
     composer = Composer(options.config_dir)
     [point] = composer.points(options.overrides, sweep=False)
     keys = [override.lstrip("+").partition("=")[0] for override in point]
-    evaluate(composer.settings(point), keys, Exam(options.samples, options.rows, options.pass_reward), on_ray)
+    evaluate(composer.settings(point), keys, EvalOptions(options.samples, options.rows, options.pass_reward), on_ray)
 
 
 def _export(arguments: Sequence[str]) -> None:
@@ -97,7 +97,7 @@ def _export(arguments: Sequence[str]) -> None:
     parser.add_argument("folder", type=Path, help="new or empty")
     parser.add_argument("--base-model", help="LoRA: where the model is now, if it has moved")
     options = parser.parse_args(arguments)
-    from nemo_rl_lite.export import export
+    from nemo_rl_lite.driver.export import export
 
     export(options.checkpoint, options.folder, options.base_model)
     print(f"The model is in {options.folder}")

@@ -43,7 +43,7 @@ def exit_status(work: Callable[[], object]) -> int:
 
 
 @dataclass(frozen=True)
-class Mistake:
+class ConfigIssue:
     key: str
     value: object
     rule: str
@@ -56,7 +56,7 @@ class Mistake:
 class SettingsError(UserError):
     """All that is wrong with a run's settings."""
 
-    def __init__(self, mistakes: Iterable[Mistake]) -> None:
+    def __init__(self, mistakes: Iterable[ConfigIssue]) -> None:
         self.mistakes = list(mistakes)
         super().__init__(self.mistakes)
 

@@ -27,7 +27,7 @@ def shared_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """From a name in `tiny.MODELS`, that model's folder."""
-    from .tiny import save_tiny_model
+    from tests.tiny import save_tiny_model
 
     return cache(lambda name: save_tiny_model(name, tmp_path_factory.mktemp(name)))
 
@@ -39,7 +39,7 @@ def model(models):
 
 @pytest.fixture(scope="session")
 def rows(tmp_path_factory):
-    from .tiny import save_rows
+    from tests.tiny import save_rows
 
     return save_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", 10)
 
@@ -53,6 +53,6 @@ def many_gpus(monkeypatch):
 
 @pytest.fixture
 def job(model, rows, tmp_path):
-    from .jobs import Job
+    from tests.jobs import Job
 
     return Job(model, rows, tmp_path / "run")

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from nemo_rl_lite.config.settings import nested
+from nemo_rl_lite.driver.run import run
+from nemo_rl_lite.driver.tracking import lines
 from nemo_rl_lite.preflight import make_plan
-from nemo_rl_lite.run import run
-from nemo_rl_lite.settings import nested
-from nemo_rl_lite.tracking import lines
-
-from .ranks import forked
+from tests.ranks import forked
 
 ROOT = Path(__file__).parent.parent
 REWARDS = str(ROOT / "tests/user_functions.py")
@@ -124,7 +123,7 @@ class Job:
 def assert_same_run(job, expected, tolerance=1e-4):
     import torch
 
-    from .tiny import weights_in
+    from tests.tiny import weights_in
 
     assert job.lines("samples.jsonl") == expected.lines("samples.jsonl")
     for ours, theirs in zip(job.results(), expected.results(), strict=True):

@@ -14,8 +14,8 @@ import cloudpickle
 from nemo_rl_lite.data.cache import Cache
 from nemo_rl_lite.data.tokenizer import load_tokenizer
 from nemo_rl_lite.doctor.processes import gpu_environment
+from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
-from nemo_rl_lite.policy import Policy
 from nemo_rl_lite.preflight.hardware import local_gpus
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -67,7 +67,7 @@ class Ranks:
 
 
 def _serve(pipe, plan, rank, rendezvous, model_folder, environment):
-    from nemo_rl_lite.worker import Worker
+    from nemo_rl_lite.worker.worker import Worker
 
     warnings.simplefilter("ignore")
     os.environ.update(environment)

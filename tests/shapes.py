@@ -2,7 +2,7 @@
 
 import json
 
-from .data.fixtures import save_model
+from tests.data.fixtures import save_model
 
 KEYS = [
     "vocab_size",

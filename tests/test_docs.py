@@ -5,11 +5,10 @@ import runpy
 
 import pytest
 
-from nemo_rl_lite.compose import Composer
+from nemo_rl_lite.config.compose import Composer
+from nemo_rl_lite.config.settings import is_under, leaves
 from nemo_rl_lite.data.prepare import prepare
-from nemo_rl_lite.settings import is_under, leaves
-
-from .jobs import ROOT, SFT
+from tests.jobs import ROOT, SFT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from nemo_rl_lite.compose import Composer
+from nemo_rl_lite.config.compose import Composer
+from nemo_rl_lite.driver.run import run
 from nemo_rl_lite.preflight import make_plan
-from nemo_rl_lite.run import run
-
-from .data.fixtures import write_jsonl
-from .jobs import GRPO, MEGATRON, ROOT, finished
-from .ranks import forked
-from .tiny import load_hf
+from tests.data.fixtures import write_jsonl
+from tests.jobs import GRPO, MEGATRON, ROOT, finished
+from tests.ranks import forked
+from tests.tiny import load_hf
 
 EXAMPLES = ROOT / "examples"
 

@@ -3,9 +3,8 @@
 import numpy as np
 import torch
 
-from nemo_rl_lite.types import Sample
-
-from .data.fixtures import save_model, write_jsonl
+from nemo_rl_lite.protocol.types import Sample
+from tests.data.fixtures import save_model, write_jsonl
 
 VOCAB = 333  # more than the tokenizer has, and odd
 SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}

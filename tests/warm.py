@@ -15,6 +15,5 @@ with warnings.catch_warnings(action="ignore"):
         Qwen3MoeConfig,
     )
 
-    import nemo_rl_lite.worker  # noqa: F401
-
-    from . import ranks, tiny  # noqa: F401
+    import nemo_rl_lite.worker.worker  # noqa: F401
+    from tests import ranks, tiny  # noqa: F401

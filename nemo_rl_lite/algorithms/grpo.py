@@ -6,31 +6,31 @@ from itertools import batched
 
 import numpy as np
 
-from nemo_rl_lite.advantages import group_advantages, has_signal, overlong_penalty
-from nemo_rl_lite.algorithms.outcome import FORWARD, FORWARD_AND_BACKWARD, Outcome
-from nemo_rl_lite.algorithms.rollout import Episode, Roller, Rollouts
-from nemo_rl_lite.algorithms.rollout_log import rollout_metrics, sample_lines
-from nemo_rl_lite.algorithms.signal_watch import SignalWatch
-from nemo_rl_lite.data.prepare import Prepared
+from nemo_rl_lite.algorithms.advantages import group_advantages, has_signal, overlong_penalty
+from nemo_rl_lite.data.prepare import PreparedData
+from nemo_rl_lite.driver.dataloader import DataLoader
+from nemo_rl_lite.driver.rollout.metrics import rollout_metrics, sample_lines
+from nemo_rl_lite.driver.rollout.runner import Episode, RolloutRunner, Rollouts
+from nemo_rl_lite.driver.rollout.signal_watch import SignalWatch
+from nemo_rl_lite.driver.step_metrics import FORWARD, FORWARD_AND_BACKWARD, StepMetrics
+from nemo_rl_lite.driver.tracking.console import warn
 from nemo_rl_lite.errors import RunError
-from nemo_rl_lite.losses import PolicyLoss, loss_weights
-from nemo_rl_lite.schedule import Batches
-from nemo_rl_lite.tracking.console import warn
-from nemo_rl_lite.types import Sample, Update
+from nemo_rl_lite.protocol.losses import PolicyLoss, loss_weights
+from nemo_rl_lite.protocol.types import Sample, Update
 
 TRAINING, VALIDATION = 0, 1
 """Streams of seeds. Validation's is the same each time, so that its curve shows the model's change alone."""
 
 
 class Grpo:
-    def __init__(self, roller: Roller, data: Prepared, batches: Batches) -> None:
-        self.roller, self.policy, self.data, self.batches = roller, roller.policy, data, batches
+    def __init__(self, runner: RolloutRunner, data: PreparedData, batches: DataLoader) -> None:
+        self.runner, self.policy, self.data, self.batches = runner, runner.policy, data, batches
         self.settings = settings = self.policy.plan.settings
         correction = {"use_importance_sampling_correction": settings.corrects_for_sampler}
         self.loss = PolicyLoss(settings.loss_fn.model_copy(update=correction))
         self._signal = SignalWatch(warn)
 
-    def step(self, step: int, learning_rate: float, outcome: Outcome) -> None:
+    def step(self, step: int, learning_rate: float, outcome: StepMetrics) -> None:
         grpo, plan = self.settings.grpo, self.policy.plan
         first_batch, groups, rewards = self._gather(step, outcome)
         advantages = group_advantages(
@@ -55,14 +55,14 @@ class Grpo:
         minibatches = list(batched(samples, plan.batch_size)) * grpo.num_iterations
         outcome.add_updates([self._update(minibatch, learning_rate, outcome) for minibatch in minibatches])
 
-    def validate(self, step: int, rows: Sequence[int], outcome: Outcome) -> None:
+    def validate(self, step: int, rows: Sequence[int], outcome: StepMetrics) -> None:
         assert self.data.validation
         prompts = [self.data.validation.prompt(row) for row in rows]
-        batch = self.roller.roll(prompts, 1, [VALIDATION], self._progress(step), Outcome(), "validation")
+        batch = self.runner.run(prompts, 1, [VALIDATION], self._progress(step), StepMetrics(), "validation")
         outcome.metrics |= rollout_metrics([batch], "val", self.data.validation.is_mix)
         outcome.samples += sample_lines(batch, self.settings.logger.num_samples_per_step, "validation")
 
-    def _gather(self, step: int, outcome: Outcome) -> tuple[Rollouts, list[list[Episode]], np.ndarray]:
+    def _gather(self, step: int, outcome: StepMetrics) -> tuple[Rollouts, list[list[Episode]], np.ndarray]:
         """One batch of prompts; or with dynamic sampling, as many as it takes to fill the step with useful groups."""
         grpo = self.settings.grpo
         batches: list[Rollouts] = []
@@ -75,7 +75,7 @@ class Grpo:
             progress = self._progress(step - 1)
             prompts = [self.data.train.prompt(row) for row in self.batches.take()]
             key = [TRAINING, self.batches.taken]
-            batches.append(batch := self.roller.roll(prompts, grpo.num_generations_per_prompt, key, progress, outcome))
+            batches.append(batch := self.runner.run(prompts, grpo.num_generations_per_prompt, key, progress, outcome))
             self._signal.see(batch.scores, self.batches.taken, self.batches.ends_with(step))
             for group, scores in zip(batch.groups, batch.scores.total, strict=True):
                 if has_signal(scores) or not grpo.use_dynamic_sampling:
@@ -89,11 +89,11 @@ class Grpo:
         shaping = self.settings.grpo.reward_shaping
         if not shaping.enabled:
             return 0.0
-        limit = min(self.roller.max_completion_length, self.policy.plan.max_length - len(group[0].prompt.tokens))
+        limit = min(self.runner.max_completion_length, self.policy.plan.max_length - len(group[0].prompt.tokens))
         lengths, buffer = np.array([sum(episode.sampled) for episode in group]), shaping.overlong_buffer_length
         return shaping.overlong_buffer_penalty * overlong_penalty(lengths, limit, buffer or limit / 5)
 
-    def _with_logprobs(self, samples: list[Sample], name: str, outcome: Outcome) -> list[Sample]:
+    def _with_logprobs(self, samples: list[Sample], name: str, outcome: StepMetrics) -> list[Sample]:
         with outcome.timed("logprobs"):
             reference = name == "reference_logprobs"
             # The reference model chooses its own experts.
@@ -102,9 +102,9 @@ class Grpo:
         outcome.count_pass(samples, FORWARD)
         return [sample.with_values(**{name: values}) for sample, values in zip(samples, logprobs, strict=True)]
 
-    def _update(self, samples: Sequence[Sample], learning_rate: float, outcome: Outcome) -> Update:
+    def _update(self, samples: Sequence[Sample], learning_rate: float, outcome: StepMetrics) -> Update:
         lengths = np.array([sample.trained_tokens for sample in samples])
-        weights, denominator = loss_weights(self.loss.settings, lengths, self.roller.max_completion_length)
+        weights, denominator = loss_weights(self.loss.settings, lengths, self.runner.max_completion_length)
         samples = [sample.with_values(weights=weight) for sample, weight in zip(samples, weights, strict=True)]
         if not self.policy.plan.keeps_reference:  # then no advantage means no loss and no gradient
             samples = [sample for sample in samples if sample.values["advantages"].any()] or samples[:1]

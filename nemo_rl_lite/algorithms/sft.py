@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import batched
 
-from nemo_rl_lite.algorithms.outcome import FORWARD_AND_BACKWARD, Outcome
-from nemo_rl_lite.data.prepare import Prepared
-from nemo_rl_lite.losses import LikelihoodBySource, NegativeLogLikelihood
-from nemo_rl_lite.policy import Policy
-from nemo_rl_lite.schedule import Batches
-from nemo_rl_lite.types import Sample, Update
+from nemo_rl_lite.data.prepare import PreparedData
+from nemo_rl_lite.driver.dataloader import DataLoader
+from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.driver.step_metrics import FORWARD_AND_BACKWARD, StepMetrics
+from nemo_rl_lite.protocol.losses import LikelihoodBySource, NegativeLogLikelihood
+from nemo_rl_lite.protocol.types import Sample, Update
 
 VALIDATION_ROWS = 1024
 """Held in memory at once."""
 
 
 class Sft:
-    def __init__(self, policy: Policy, data: Prepared, batches: Batches) -> None:
+    def __init__(self, policy: Policy, data: PreparedData, batches: DataLoader) -> None:
         self.policy, self.data, self.batches = policy, data, batches
 
-    def step(self, step: int, learning_rate: float, outcome: Outcome) -> None:
+    def step(self, step: int, learning_rate: float, outcome: StepMetrics) -> None:
         rows, train = self.batches.take(), self.data.train
         samples = [train.sample(row) for row in rows]
         if train.is_mix:
@@ -33,7 +33,7 @@ class Sft:
         outcome.tokens = sum(len(sample.tokens) for sample in samples)
         outcome.metrics["train/tokens"] = sum(sample.trained_tokens for sample in samples)
 
-    def validate(self, step: int, rows: Sequence[int], outcome: Outcome) -> None:
+    def validate(self, step: int, rows: Sequence[int], outcome: StepMetrics) -> None:
         validation = self.data.validation
         assert validation
         losses: dict[str, float] = defaultdict(float)
@@ -48,7 +48,7 @@ class Sft:
             outcome.metrics |= {f"val/sources/{name}/loss": losses[name] / tokens[name] for name in losses}
 
     def _update_by_source(
-        self, samples: list[Sample], sources: list[str], learning_rate: float, outcome: Outcome
+        self, samples: list[Sample], sources: list[str], learning_rate: float, outcome: StepMetrics
     ) -> Update:
         tokens: Counter[str] = Counter()
         for sample, source in zip(samples, sources, strict=True):

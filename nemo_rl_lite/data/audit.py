@@ -25,7 +25,7 @@ _MUST_BE_SEEN = {"tools", "functions", "function_calls", "tool_responses", "imag
 type Part = Literal["content", "reasoning", "calls", "tools"]
 
 
-class Loss(NamedTuple):
+class Omission(NamedTuple):
     part: Part
     turn: int
 
@@ -33,9 +33,9 @@ class Loss(NamedTuple):
 class Audit:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
-        self._known: dict[Any, list[Loss] | None] = {}
+        self._known: dict[Any, list[Omission] | None] = {}
 
-    def losses(self, turns: list[Turn], variables: dict[str, Any], for_generation: bool) -> list[Loss] | None:
+    def losses(self, turns: list[Turn], variables: dict[str, Any], for_generation: bool) -> list[Omission] | None:
         """None if the template fails on a conversation of this structure."""
         options = variables and {name: bool(value) if name == "tools" else value for name, value in variables.items()}
         structure = tuple(map(_structure, turns)), for_generation, repr(options)
@@ -76,11 +76,11 @@ class Audit:
             f"The template is {self.template.name}. Set policy.tokenizer.chat_template to another{other}."
         )
 
-    def _probe(self, turns: list[Turn], variables: dict[str, Any], for_generation: bool) -> list[Loss] | None:
-        words: dict[str, Loss] = {}
+    def _probe(self, turns: list[Turn], variables: dict[str, Any], for_generation: bool) -> list[Omission] | None:
+        words: dict[str, Omission] = {}
 
         def word(part: Part, index: int) -> str:
-            words[new := f"trial{len(words)}text"] = Loss(part, index)
+            words[new := f"trial{len(words)}text"] = Omission(part, index)
             return new
 
         messages: list[Message] = []

@@ -26,8 +26,8 @@ from nemo_rl_lite.data.encoder import Encoder
 from nemo_rl_lite.data.indexed import write_index
 from nemo_rl_lite.data.records import Record
 from nemo_rl_lite.data.row import DropRow, Remark
+from nemo_rl_lite.data.row_formats import recognise
 from nemo_rl_lite.data.rows import NUMBERS
-from nemo_rl_lite.data.shapes import recognise
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
 

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from nemo_rl_lite import checksums, owned
+from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.files import sync
-from nemo_rl_lite.settings.data import Data
+from nemo_rl_lite.storage import checksums, owned
+from nemo_rl_lite.storage.atomic_files import sync
 
 VERSION = 2
 """Raise it with any change to the files, or to the tokens and masks that a row gives."""
@@ -50,7 +50,7 @@ class Released(NamedTuple):
 
 
 class Cache:
-    def __init__(self, settings: Data) -> None:
+    def __init__(self, settings: DataConfig) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl_lite")
         self.folder = Path(settings.cache_dir or default).expanduser().absolute() / f"v{VERSION}"
         self.fast = settings.fast_cache_load

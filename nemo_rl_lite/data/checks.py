@@ -6,14 +6,14 @@ from contextlib import suppress
 from itertools import islice, product
 from pathlib import Path
 
-from nemo_rl_lite import hub
+from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.data.prompt_files import pieces_of, read_text
 from nemo_rl_lite.data.readers import read_file
 from nemo_rl_lite.data.row import DropRow
-from nemo_rl_lite.data.shapes import recognise
+from nemo_rl_lite.data.row_formats import recognise
 from nemo_rl_lite.data.sources import PER_PATH, PROMPT_FILES, Role, Source, sources_of
-from nemo_rl_lite.errors import Mistake, UserError
-from nemo_rl_lite.settings import Settings
+from nemo_rl_lite.errors import ConfigIssue, UserError
+from nemo_rl_lite.models import hub
 
 _PEEKED_ROWS, _PEEKED_FILES = 1000, 8
 
@@ -21,10 +21,10 @@ type _Fault = tuple[str, str, str]
 """A key, the rule that it breaks, and the fix."""
 
 
-def check_data(settings: Settings) -> list[Mistake]:
+def check_data(settings: Settings) -> list[ConfigIssue]:
     faults = [*_split(settings, "train"), *_split(settings, "validation"), *_options(settings), *_tokenizer(settings)]
     faults += _prompt_files(settings)
-    return [Mistake(key, settings.at(key), rule, fix) for key, rule, fix in faults]
+    return [ConfigIssue(key, settings.at(key), rule, fix) for key, rule, fix in faults]
 
 
 def peek_columns(settings: Settings) -> frozenset[str] | None:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from nemo_rl_lite.data import equivalents, splices
-from nemo_rl_lite.data.audit import Audit, Loss
-from nemo_rl_lite.data.masks import trained_spans
+from nemo_rl_lite.data.audit import Audit, Omission
+from nemo_rl_lite.data.loss_masks import trained_spans
 from nemo_rl_lite.data.messages import reasoning_of
 from nemo_rl_lite.data.row import Row
 from nemo_rl_lite.data.template import ChatTemplate
@@ -90,7 +90,7 @@ class Writer:
             text, trained[-1] = text + ending, (trained[-1][0], len(text + ending))
         return text, trained
 
-    def _refuse_or_set_aside(self, turns: list[Turn], losses: list[Loss]) -> None:
+    def _refuse_or_set_aside(self, turns: list[Turn], losses: list[Omission]) -> None:
         template = self.template
         for turn in (turns[loss.turn] for loss in losses if loss.part == "content"):
             if not turn.calls:

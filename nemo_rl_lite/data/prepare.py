@@ -21,13 +21,13 @@ from nemo_rl_lite.data.rows import Part, Rows, TokenisedPart
 from nemo_rl_lite.data.sources import Role, Source, sources_of
 from nemo_rl_lite.data.tokenizer import Tokenizer, load_tokenizer
 from nemo_rl_lite.errors import SettingsError, UserError
-from nemo_rl_lite.plan import Plan
+from nemo_rl_lite.planning.plan import Plan
 
 _SUFFIXES = re.compile(r"(\.(jsonl?|[ct]sv|txt|parquet|arrow|bin|idx|gz))+$")
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedData:
     tokenizer: Tokenizer
     train: Rows
     validation: Rows | None
@@ -49,7 +49,7 @@ class Prepared:
         return [*(remark.text for remark in self.tokenizer.remarks if remark.is_new), *of_sources]
 
 
-def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answer: bool = True) -> Prepared:
+def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answer: bool = True) -> PreparedData:
     """`tools` are the schemas of `env.tools`."""
     settings = plan.settings
     if mistakes := check_data(settings):
@@ -65,7 +65,7 @@ def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answe
         train = train.blend(settings.data.train.weights, settings.seed)
     if validation:  # a reward function gets the same arguments from both
         train.columns = validation.columns = train.columns | validation.columns
-    return Prepared(loader.tokenizer, train, validation, loader.accounts, loader.warnings())
+    return PreparedData(loader.tokenizer, train, validation, loader.accounts, loader.warnings())
 
 
 class _Loader:
@@ -98,7 +98,7 @@ class _Loader:
         ]
         parts: list[Part]
         if sources[0].kind == "megatron":
-            from nemo_rl_lite.data.corpus import CorpusPart  # imports Megatron, which takes seconds
+            from nemo_rl_lite.data.corpus import CorpusPart
 
             weights = self.settings.data.train.weights if role == "train" else None
             parts = [CorpusPart(sources, weights, self.plan.max_length, self.settings.seed, self.cache)]

@@ -13,7 +13,7 @@ from nemo_rl_lite.data.cache import digest
 from nemo_rl_lite.data.indexed import Sequences
 from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.types import Sample
+from nemo_rl_lite.protocol.types import Sample
 
 NUMBERS = "numbers.npy"
 

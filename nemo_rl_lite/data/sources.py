@@ -8,11 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.data.cells import folded
 from nemo_rl_lite.data.folders import FORMATS, Selection, data_files, file_format, select
 from nemo_rl_lite.data.prompt_files import read_text
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.settings import Settings
 
 KEYS = ("input_key", "output_key", "text_key")
 PROMPT_FILES = ("prompt_file", "system_prompt_file")

@@ -9,7 +9,7 @@ from typing import IO
 
 from nemo_rl_lite.data.folders import file_format
 from nemo_rl_lite.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, checked
-from nemo_rl_lite.data.shapes import count_known_columns, no_shape
+from nemo_rl_lite.data.row_formats import count_known_columns, no_shape
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import tokenizers
 
-from nemo_rl_lite import hub
+from nemo_rl_lite.config.policy import TokenizerConfig
 from nemo_rl_lite.data import tokenizer_files
 from nemo_rl_lite.data.cache import FACTS, Cache, Released, digest, file_digest
 from nemo_rl_lite.data.checks import given_template
@@ -23,8 +23,8 @@ from nemo_rl_lite.data.round_trip import PROBES, first_loss
 from nemo_rl_lite.data.row import Remark
 from nemo_rl_lite.data.template import ChatTemplate
 from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.models import hub
 from nemo_rl_lite.replies.reasoning import TAGS
-from nemo_rl_lite.settings import policy
 
 _FILES = ("*token*.*", "vocab.*", "merges.txt", "*.jinja", "*chat_templates/*.jinja", "config.json")
 _EXPORT = "export"
@@ -96,7 +96,7 @@ class Tokenizer:
 
 
 def load_tokenizer(
-    settings: policy.Tokenizer, model_name: str, store: Cache, tools: Sequence[dict[str, Any]] = ()
+    settings: TokenizerConfig, model_name: str, store: Cache, tools: Sequence[dict[str, Any]] = ()
 ) -> Tokenizer:
     """Every prompt will show `tools`, unless its row has its own."""
     if tools:
@@ -148,7 +148,7 @@ def load_tokenizer(
 
 
 def _facts(
-    loaded: Any, backend: tokenizers.Tokenizer, settings: policy.Tokenizer, model_stops: list[int]
+    loaded: Any, backend: tokenizers.Tokenizer, settings: TokenizerConfig, model_stops: list[int]
 ) -> dict[str, Any]:
     variables = settings.chat_template_kwargs
     texts = {"default": loaded.chat_template} if isinstance(loaded.chat_template, str) else loaded.chat_template

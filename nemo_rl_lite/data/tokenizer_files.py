@@ -7,9 +7,9 @@ from typing import Any
 
 import tokenizers
 
-from nemo_rl_lite import families, hub
 from nemo_rl_lite.data.round_trip import WIDE_PROBES
 from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.models import families, hub
 
 _CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _DECLARING = (_CONFIG, "special_tokens_map.json", "added_tokens.json")

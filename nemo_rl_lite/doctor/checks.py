@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from nemo_rl_lite.settings.policy import Kernels
+from nemo_rl_lite.config.policy import KernelsConfig
 
 KERNELS, MEGATRON = "policy.kernels", "policy.megatron_cfg"
 WITH_EXPERTS = ("qwen3_moe", "deepseek_v3", "gpt_oss")
-PLAIN = {f"{KERNELS}.{name}": False for name in Kernels.model_fields}
+PLAIN = {f"{KERNELS}.{name}": False for name in KernelsConfig.model_fields}
 
 
 @dataclass(frozen=True)

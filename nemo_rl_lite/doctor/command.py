@@ -9,6 +9,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from nemo_rl_lite.config.policy import KernelsConfig
 from nemo_rl_lite.doctor import probes
 from nemo_rl_lite.doctor.checks import ALONE, TOGETHER, Check
 from nemo_rl_lite.doctor.examiner import Examiner, Verdict
@@ -16,7 +17,6 @@ from nemo_rl_lite.doctor.models import SHAPES, save_models
 from nemo_rl_lite.doctor.processes import FORKS, Processes
 from nemo_rl_lite.errors import RunError, WorkerError
 from nemo_rl_lite.preflight.hardware import local_gpus, missing_for_triton
-from nemo_rl_lite.settings.policy import Kernels
 
 PACKAGES = ("torch", "triton", "transformers", "megatron-core", "ray")
 FP8_CAPABILITY = (8, 9)
@@ -98,7 +98,7 @@ def _check_machine(report: _Report, scratch: Path, gpus: list[str]) -> dict[str,
     if capability < FP8_CAPABILITY:
         lacking["FP8"] = f"The {name} has no FP8."
     if missing := missing_for_triton():
-        allowed = Kernels().without_triton()
+        allowed = KernelsConfig().without_triton()
         lacking |= {kernel: f"Triton needs {missing}." for kernel, is_on in allowed if not is_on}
     return lacking
 

@@ -13,16 +13,16 @@ from typing import Any, cast
 
 import numpy as np
 
+from nemo_rl_lite.config.settings import nested
 from nemo_rl_lite.data.tokenizer import Tokenizer
 from nemo_rl_lite.doctor import trial
 from nemo_rl_lite.doctor.checks import KERNELS, PLAIN, WITH_EXPERTS, Check
 from nemo_rl_lite.doctor.models import MAX_LENGTH, VOCAB
 from nemo_rl_lite.doctor.processes import LocalWorkers
-from nemo_rl_lite.launch.on_ray import on_ray
-from nemo_rl_lite.plan import Plan
-from nemo_rl_lite.policy import Policy
+from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.launch.ray.launcher import on_ray
+from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import make_plan
-from nemo_rl_lite.settings import nested
 
 TOKENIZER = cast(Tokenizer, SimpleNamespace(vocab_size=VOCAB))
 """The checks give token ids, and ask nothing else of it."""

@@ -9,7 +9,7 @@ def import_libraries() -> str | None:
     """All that a worker needs. Returns the version of CUDA that torch is built for."""
     import torch
 
-    import nemo_rl_lite.worker  # noqa: F401
+    import nemo_rl_lite.worker.worker  # noqa: F401
 
     return torch.version.cuda
 
@@ -28,7 +28,7 @@ def gradients(worker: Any) -> dict[str, np.ndarray]:
     import torch.distributed as dist
     from megatron.core import parallel_state
 
-    from nemo_rl_lite.engine import weights
+    from nemo_rl_lite.worker.megatron import weights
 
     dense = parallel_state.get_data_parallel_group(with_context_parallel=True)
     trained = [one for one in worker.trained if worker.model.get_parameter(one.parameter).requires_grad]

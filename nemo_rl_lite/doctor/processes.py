@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from nemo_rl_lite.errors import WorkerError
-from nemo_rl_lite.plan import Plan
+from nemo_rl_lite.planning.plan import Plan
 
 SECONDS = 150
 """For one check on one model, with the compiling of its kernels."""
@@ -88,7 +88,7 @@ _worker: Any = None
 
 
 def _on_worker(start: tuple[Any, ...], function: str | Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    from nemo_rl_lite.worker import Worker
+    from nemo_rl_lite.worker.worker import Worker
 
     global _worker
     _worker = _worker or Worker(*start)

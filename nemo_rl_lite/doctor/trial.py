@@ -8,9 +8,9 @@ import numpy as np
 from nemo_rl_lite.doctor import probes
 from nemo_rl_lite.doctor.models import VOCAB
 from nemo_rl_lite.doctor.processes import LocalWorkers
-from nemo_rl_lite.losses import NegativeLogLikelihood
-from nemo_rl_lite.policy import Policy
-from nemo_rl_lite.types import Request, Routing, Sample, Stops
+from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.protocol.losses import NegativeLogLikelihood
+from nemo_rl_lite.protocol.types import Request, Routing, Sample, StopCriteria
 
 NLL = NegativeLogLikelihood()
 PROMPT_TOKENS, GROUP_SIZE, NEW_TOKENS = (1, 37, 600), 4, 20
@@ -101,7 +101,7 @@ def _sample(policy: Policy, seed: int) -> tuple[list[Sample], np.ndarray]:
     for group, length in enumerate(PROMPT_TOKENS):
         prompt = random.integers(VOCAB, size=length)
         requests += [Request(group, prompt, NEW_TOKENS, int(random.integers(2**63))) for _ in range(GROUP_SIZE)]
-    completions, samples = policy.sample(requests, Stops()), []
+    completions, samples = policy.sample(requests, StopCriteria()), []
     for request, completion in zip(requests, completions, strict=True):
         tokens, length = np.r_[request.prompt, completion.tokens], len(request.prompt)
         samples.append(Sample(tokens, np.arange(len(tokens)) >= length, request.group, length, {}, completion.routing))

@@ -7,4 +7,4 @@ from contextlib import suppress
 with suppress(Exception), warnings.catch_warnings(action="ignore"):
     from transformers import DeepseekV3Config, GptOssConfig, Qwen3Config, Qwen3MoeConfig  # noqa: F401
 
-    import nemo_rl_lite.worker  # noqa: F401
+    import nemo_rl_lite.worker.worker  # noqa: F401

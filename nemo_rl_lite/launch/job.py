@@ -9,15 +9,16 @@ import time
 from functools import partial
 from pathlib import Path
 
-from nemo_rl_lite import files, hub
+from nemo_rl_lite.driver.run import run
+from nemo_rl_lite.driver.stop_requests import JOB_START, SIGNALS
 from nemo_rl_lite.errors import Saved, exit_status
-from nemo_rl_lite.launch.cluster import joined
-from nemo_rl_lite.launch.on_ray import on_ray
-from nemo_rl_lite.launch.slurm_script import SAVED
-from nemo_rl_lite.plan import Plan
+from nemo_rl_lite.launch.ray.cluster import joined
+from nemo_rl_lite.launch.ray.launcher import on_ray
+from nemo_rl_lite.launch.slurm.script import SAVED
+from nemo_rl_lite.models import hub
+from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import make_plan
-from nemo_rl_lite.run import run
-from nemo_rl_lite.stopping import JOB_START, SIGNALS
+from nemo_rl_lite.storage import atomic_files
 
 COMMITS = ".commits.json"
 
@@ -26,10 +27,10 @@ def write_settings(plan: Plan, file: Path) -> None:
     settings = plan.settings.model_dump()
     settings["cluster"] |= {"device": plan.device, "gpus_per_node": plan.workers_per_node}
     file.parent.mkdir(exist_ok=True)
-    files.write_text(file, json.dumps(settings, indent=2))
+    atomic_files.write_text(file, json.dumps(settings, indent=2))
     # A branch may move, on the hub or in the cache, while the job waits for its turn.
     commits = hub.commits([plan.model_name, plan.settings.policy.tokenizer.name])
-    files.write_text(file.with_suffix(COMMITS), json.dumps(commits, indent=2))
+    atomic_files.write_text(file.with_suffix(COMMITS), json.dumps(commits, indent=2))
 
 
 def read_plan(settings: Path) -> Plan:
@@ -46,7 +47,7 @@ def lead(settings: Path, meeting: str, *others: str) -> None:
     """The first node: Ray's head, and the driver."""
     plan = read_plan(settings)
     own_ip = _ip_towards(others[0]) if others else None
-    launcher = partial(on_ray, head_ip=own_ip, invite=partial(files.write_text, Path(meeting, "address")))
+    launcher = partial(on_ray, head_ip=own_ip, invite=partial(atomic_files.write_text, Path(meeting, "address")))
     try:
         run(plan, launcher, float(os.environ.get(JOB_START, time.time())))
     except Saved as saved:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from nemo_rl_lite.data.checks import check_data
-from nemo_rl_lite.errors import Mistake, SettingsError
-from nemo_rl_lite.layout import Padding
-from nemo_rl_lite.plan import Plan
+from nemo_rl_lite.errors import ConfigIssue, SettingsError
+from nemo_rl_lite.planning.layout import Padding
+from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import memory, model_rules, rules
 from nemo_rl_lite.preflight.hardware import find_hardware
-from nemo_rl_lite.preflight.place import check_place
+from nemo_rl_lite.preflight.host_checks import check_place
 from nemo_rl_lite.preflight.schema import parse_settings
 
 DEFAULT_MAX_LENGTH = 2048
@@ -57,6 +57,6 @@ def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = T
     return plan
 
 
-def _refuse(mistakes: list[Mistake]) -> None:
+def _refuse(mistakes: list[ConfigIssue]) -> None:
     if mistakes:
         raise SettingsError(mistakes)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_lite import hub
 from nemo_rl_lite.data.tokenizer import Tokenizer
-from nemo_rl_lite.plan import Plan
+from nemo_rl_lite.models import hub
+from nemo_rl_lite.planning.plan import Plan
 
 ALIKE = 0.997
 """The cosine from which two rows of the head cannot be told apart. Unused tokens all drift the same way.

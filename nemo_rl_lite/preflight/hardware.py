@@ -11,10 +11,10 @@ from math import lcm
 from pathlib import Path
 from typing import Literal
 
-from nemo_rl_lite.errors import Mistake, UserError
-from nemo_rl_lite.preflight.place import allocated_nodes
+from nemo_rl_lite.config.settings import Settings
+from nemo_rl_lite.errors import ConfigIssue, UserError
+from nemo_rl_lite.preflight.host_checks import allocated_nodes
 from nemo_rl_lite.preflight.rules import layout_of
-from nemo_rl_lite.settings import Settings
 
 GIB = 2**30
 ASSUMED_GPU_GIB = 79
@@ -33,7 +33,7 @@ class Hardware:
     triton: bool
 
 
-def find_hardware(settings: Settings) -> tuple[Hardware, list[Mistake]]:
+def find_hardware(settings: Settings) -> tuple[Hardware, list[ConfigIssue]]:
     cluster, megatron, mistakes = settings.cluster, settings.policy.megatron_cfg, []
     gpus = {} if cluster.device == "cpu" else local_gpus()
     count = len(gpus)
@@ -51,23 +51,23 @@ def find_hardware(settings: Settings) -> tuple[Hardware, list[Mistake]]:
     if workers * nodes % replica:
         product = ("TP x CP" if layout.ep == 1 else "lcm(TP x CP, EP)") + " x PP" * (layout.pp > 1)
         rule = f"{workers * nodes} workers ({nodes} x {workers}) are not a multiple of {product} = {replica}."
-        mistakes.append(Mistake("cluster.gpus_per_node", workers, rule, f"cluster.gpus_per_node={fewest}"))
+        mistakes.append(ConfigIssue("cluster.gpus_per_node", workers, rule, f"cluster.gpus_per_node={fewest}"))
     if not elsewhere and not settings.dry_run:
         if nodes > 1:
             fix = "cluster=slurm, or set RAY_ADDRESS, or cluster.num_nodes=1"
-            mistakes.append(Mistake("cluster.num_nodes", nodes, "Several nodes need Slurm or a Ray cluster.", fix))
+            mistakes.append(ConfigIssue("cluster.num_nodes", nodes, "Several nodes need Slurm or a Ray cluster.", fix))
         if device == "cuda" and not gpus:
             fix = "cluster.device=cpu, or dry_run=true to check the settings alone"
-            mistakes.append(Mistake("cluster.device", "cuda", "This machine shows no NVIDIA GPU.", fix))
+            mistakes.append(ConfigIssue("cluster.device", "cuda", "This machine shows no NVIDIA GPU.", fix))
         elif device == "cuda" and workers > len(gpus):
             rule = f"This machine shows {len(gpus)} GPUs."
-            mistakes.append(Mistake("cluster.gpus_per_node", workers, rule, f"cluster.gpus_per_node={len(gpus)}"))
+            mistakes.append(ConfigIssue("cluster.gpus_per_node", workers, rule, f"cluster.gpus_per_node={len(gpus)}"))
         if gpus and (driver := outdated_driver()):
             rule, fix = (
                 f"NVIDIA's driver is {driver}, and torch needs 580 or later.",
                 "update it, or cluster.device=cpu",
             )
-            mistakes.append(Mistake("cluster.device", cluster.device, rule, fix))
+            mistakes.append(ConfigIssue("cluster.device", cluster.device, rule, fix))
 
     precision = settings.policy.precision or ("bfloat16" if device == "cuda" else "float32")
     installed = find_spec("transformer_engine") is not None
@@ -76,7 +76,7 @@ def find_hardware(settings: Settings) -> tuple[Hardware, list[Mistake]]:
     if megatron.fp8_cfg.enabled and not (suits and (installed or settings.dry_run)):
         key = "policy.megatron_cfg.fp8_cfg.enabled"
         fix = f"{key}=false" + (f", or {ADD_ENGINE}" if suits else "")
-        mistakes.append(Mistake(key, True, "FP8 needs GPUs, bfloat16 and Transformer Engine.", fix))
+        mistakes.append(ConfigIssue(key, True, "FP8 needs GPUs, bfloat16 and Transformer Engine.", fix))
 
     if cluster.gpu_memory_gib:
         memory = int(cluster.gpu_memory_gib * GIB)

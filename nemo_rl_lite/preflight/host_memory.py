@@ -2,11 +2,11 @@
 
 import os
 
-from nemo_rl_lite.errors import Mistake, SettingsError
-from nemo_rl_lite.plan import Plan
+from nemo_rl_lite.errors import ConfigIssue, SettingsError
+from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import memory
 from nemo_rl_lite.preflight.hardware import host_memory
-from nemo_rl_lite.preflight.tensors import stages_of
+from nemo_rl_lite.preflight.memory_model import stages_of
 
 GIB = 2**30
 WORKER_BYTES = {"cuda": 8 * GIB, "cpu": 2 * GIB}
@@ -43,4 +43,4 @@ def check_this_machine(plan: Plan) -> None:
             f"The run then needs {needed / GIB:.1f} GiB of it, and this machine has {total / GIB:.1f}."
         )
         fix = "more nodes, or policy.megatron_cfg.peft.enabled=true, or checkpointing.enabled=false"
-        raise SettingsError([Mistake("checkpointing.enabled", True, rule, fix)])
+        raise SettingsError([ConfigIssue("checkpointing.enabled", True, rule, fix)])

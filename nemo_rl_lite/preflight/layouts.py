@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from nemo_rl_lite.layout import Layout, Padding
-from nemo_rl_lite.plan import Plan
+from nemo_rl_lite.planning.layout import Layout, Padding
+from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import memory, model_rules
+from nemo_rl_lite.preflight.memory_model import stages_of
 from nemo_rl_lite.preflight.rules import MEGATRON, layout_of
-from nemo_rl_lite.preflight.tensors import stages_of
 
 NODES, PER_NODE = "cluster.num_nodes", "cluster.gpus_per_node"
 RECOMPUTE = f"{MEGATRON}.activation_checkpointing"
@@ -115,7 +115,7 @@ def _fits(plan: Plan, changes: Changes, room: float) -> bool:
 def _least_state(plan: Plan) -> int:
     """Over all workers, if none repeats another's."""
     weights = 2 if plan.precision == "bfloat16" else 4
-    return plan.model.parameters * (16 if plan.trains and not plan.adapts else weights)
+    return plan.model.parameters * (16 if plan.trains and not plan.uses_lora else weights)
 
 
 def _may_fit(plan: Plan, room: float) -> bool:

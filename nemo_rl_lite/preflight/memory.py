@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from nemo_rl_lite.errors import Mistake
-from nemo_rl_lite.layout import PAGE_TOKENS, pages_for
-from nemo_rl_lite.plan import Plan
-from nemo_rl_lite.preflight.tensors import sampled_rows, stages_of
+from nemo_rl_lite.errors import ConfigIssue
+from nemo_rl_lite.planning.layout import PAGE_TOKENS, pages_for
+from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.preflight.memory_model import sampled_rows, stages_of
 
 USABLE = {"cuda": 0.85, "cpu": 0.6}
 """The rest is for the libraries, fragmentation and the estimate's own error; on CPU, for the driver too."""
@@ -63,24 +63,24 @@ def with_sizes(plan: Plan) -> Plan:
     return keeping if plan.device == "cuda" and peak_bytes(keeping) <= usable else plan
 
 
-def check_fit(plan: Plan) -> Iterator[Mistake]:
+def check_fit(plan: Plan) -> Iterator[ConfigIssue]:
     phase = max(("training", "sampling"), key=lambda phase: _total(plan, phase))
     needed, room = _total(plan, phase), plan.device_memory - RESERVED[plan.device]
     if needed <= room:
         return
-    from nemo_rl_lite.preflight import layouts  # it tries layouts against the rules that call this
+    from nemo_rl_lite.preflight import layouts
 
     rule = f"A worker needs about {needed / 2**30:.1f} GiB for {phase}, and has {room / 2**30:.1f}."
     if not (changes := layouts.that_fit(plan, room)):
         key = "policy.max_total_sequence_length"
         rule += f" No layout was found that fits, with up to {layouts.MOST_WORKERS} workers."
-        yield Mistake(key, plan.max_length, rule, "a lower value, a smaller model, or devices with more memory")
+        yield ConfigIssue(key, plan.max_length, rule, "a lower value, a smaller model, or devices with more memory")
         return
     if (workers := layouts.workers_after(plan, changes)) > plan.layout.world_size:
         kind = "GPUs" if plan.device == "cuda" else "workers"
         rule += f" No layout fits on {plan.layout.world_size}: it takes at least {workers} {kind}."
     key = next(iter(changes))
-    yield Mistake(key, plan.settings.at(key), rule, _as_overrides(changes))
+    yield ConfigIssue(key, plan.settings.at(key), rule, _as_overrides(changes))
 
 
 def what_to_lower(plan: Plan, phase: str) -> tuple[str, object]:
@@ -119,4 +119,6 @@ def _wanted_cache_tokens(plan: Plan) -> int:
     grpo, rows = plan.settings.grpo, max(LEAST_ROWS, sampled_rows(plan))
     own = plan.max_new_tokens if grpo.max_rollout_turns == 1 else plan.max_length
     prompts = rows // grpo.num_generations_per_prompt + 1
-    return PAGE_TOKENS * (1 + prompts * pages_for(plan.max_length) + rows * (pages_for(own + plan.burst_steps) + 2))
+    return PAGE_TOKENS * (
+        1 + prompts * pages_for(plan.max_length) + rows * (pages_for(own + plan.decode_steps_per_sync) + 2)
+    )

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from nemo_rl_lite.config.settings import Settings, is_under, leaves
 from nemo_rl_lite.data.checks import peek_columns
-from nemo_rl_lite.errors import Mistake, UserError
-from nemo_rl_lite.layout import Layout, round_up
+from nemo_rl_lite.errors import ConfigIssue, UserError
+from nemo_rl_lite.planning.layout import Layout, round_up
 from nemo_rl_lite.rewards import functions, tools
-from nemo_rl_lite.settings import Settings, is_under, leaves
 
 MEGATRON = "policy.megatron_cfg"
 
@@ -18,12 +18,12 @@ def layout_of(settings: Settings, world_size: int = 0) -> Layout:
     return Layout(tp, cp, max(1, world_size // (tp * cp * pp)), megatron.sequence_parallel and tp > 1, pp, ep)
 
 
-def check_settings(settings: Settings) -> Iterator[Mistake]:
+def check_settings(settings: Settings) -> Iterator[ConfigIssue]:
     yield from _check_effect(settings)
     policy, megatron, layout = settings.policy, settings.policy.megatron_cfg, layout_of(settings)
 
-    def mistake(key: str, rule: str, working: object) -> Mistake:
-        return Mistake(key, settings.at(key), rule, f"{key}={working}")
+    def mistake(key: str, rule: str, working: object) -> ConfigIssue:
+        return ConfigIssue(key, settings.at(key), rule, f"{key}={working}")
 
     if (divisor := policy.make_sequence_length_divisible_by) and divisor % layout.least_divisor:
         rule = f"It must be a multiple of {layout.least_divisor} = {layout.divisor_derivation}."
@@ -52,7 +52,7 @@ def check_settings(settings: Settings) -> Iterator[Mistake]:
         yield mistake("loss_fn.token_level_loss", "loss_fn.normalize_by_max_length needs it.", "true")
 
 
-def check_functions(settings: Settings) -> Iterator[Mistake]:
+def check_functions(settings: Settings) -> Iterator[ConfigIssue]:
     """Imports each reward, and holds its arguments against the data's columns."""
     if settings.algorithm == "sft":
         return
@@ -64,24 +64,26 @@ def check_functions(settings: Settings) -> Iterator[Mistake]:
                 functions.check_columns(name, reward, columns)
         except UserError as error:
             fix = f"mend it, or name another: {', '.join(functions.BUILT_IN)}, module:function or file.py:function."
-            yield Mistake("env.rewards", name, str(error), fix)
+            yield ConfigIssue("env.rewards", name, str(error), fix)
     for name in settings.env.tools:
         try:
             tools.schema_of(name)
         except UserError as error:
-            yield Mistake("env.tools", name, str(error), "mend it; examples/calculator/tool.py shows one that works.")
+            yield ConfigIssue(
+                "env.tools", name, str(error), "mend it; examples/calculator/tool.py shows one that works."
+            )
     if len(set(map(functions.short_name, settings.env.tools))) < len(settings.env.tools):
-        yield Mistake("env.tools", settings.env.tools, "Two have the same name.", "rename one.")
+        yield ConfigIssue("env.tools", settings.env.tools, "Two have the same name.", "rename one.")
 
 
-def _check_effect(settings: Settings) -> Iterator[Mistake]:
+def _check_effect(settings: Settings) -> Iterator[ConfigIssue]:
     """No setting is accepted and then ignored."""
     idle = _idle(settings)
     for key, field in leaves().items():
         reason = next((reason for prefix, reason in idle.items() if is_under(key, prefix)), None)
         if reason and settings.at(key) != field.default:
             default = "null" if field.default is None else str(field.default).lower()
-            yield Mistake(key, settings.at(key), reason, f"leave it out, or {key}={default}")
+            yield ConfigIssue(key, settings.at(key), reason, f"leave it out, or {key}={default}")
 
 
 def _idle(settings: Settings) -> dict[str, str]:

@@ -7,15 +7,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from nemo_rl_lite.errors import Mistake
-from nemo_rl_lite.settings import Settings, leaves
-from nemo_rl_lite.settings.data import as_one_source
+from nemo_rl_lite.config.data import as_one_source
+from nemo_rl_lite.config.settings import Settings, leaves
+from nemo_rl_lite.errors import ConfigIssue
 
 
-def parse_settings(given: Mapping[str, Any]) -> tuple[Settings, list[Mistake]]:
+def parse_settings(given: Mapping[str, Any]) -> tuple[Settings, list[ConfigIssue]]:
     """A wrong value gives way to its default, so that the other checks can still run."""
     given, fields = copy.deepcopy(dict(given)), leaves()
-    mistakes: dict[str, Mistake] = {}
+    mistakes: dict[str, ConfigIssue] = {}
     if isinstance(data := given.get("data"), dict):
         data |= {role: as_one_source(data[role]) for role in ("train", "validation") if role in data}
     while True:
@@ -38,11 +38,11 @@ def _pop(nested: dict[Any, Any], path: tuple[Any, ...]) -> Any:
     return nested.pop(path[-1])
 
 
-def _unknown(key: str, value: Any) -> Mistake:
+def _unknown(key: str, value: Any) -> ConfigIssue:
     while isinstance(value, dict) and len(value) == 1:
         [(name, value)] = value.items()
         key = f"{key}.{name}"
-    return Mistake(key, value, "There is no such setting.", f"did you mean {nearest_key(key)}?")
+    return ConfigIssue(key, value, "There is no such setting.", f"did you mean {nearest_key(key)}?")
 
 
 def nearest_key(key: str) -> str:
@@ -55,13 +55,13 @@ def nearest_key(key: str) -> str:
     return get_close_matches(key, keys, 1, 0)[0]
 
 
-def _invalid(key: str, value: Any, problem: Mapping[str, Any]) -> Mistake:
+def _invalid(key: str, value: Any, problem: Mapping[str, Any]) -> ConfigIssue:
     if (field := leaves().get(key)) is None:
         example = next(other for other in leaves() if other.startswith(f"{key}."))
-        return Mistake(key, value, "This is a group of settings.", f"set one of them, such as {example}.")
+        return ConfigIssue(key, value, "This is a group of settings.", f"set one of them, such as {example}.")
     limits = problem.get("ctx", {})
     working = limits.get("ge", limits.get("le")) if field.default is None else field.default
     if choices := get_close_matches(str(value), limits.get("expected", "").split("'")[1::2], 1):
         working = choices[0]
     typed = "null" if working is None else str(working).lower() if isinstance(working, bool) else working
-    return Mistake(key, value, f"{problem['msg'].replace('Input should', 'It must')}.", f"{key}={typed}")
+    return ConfigIssue(key, value, f"{problem['msg'].replace('Input should', 'It must')}.", f"{key}={typed}")

@@ -1,8 +1,7 @@
 import pytest
 
 from nemo_rl_lite.data.prepare import prepare
-
-from .fixtures import plan_for, save_model, write_jsonl
+from tests.data.fixtures import plan_for, save_model, write_jsonl
 
 
 @pytest.fixture(autouse=True)

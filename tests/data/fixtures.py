@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from nemo_rl_lite.settings import Settings
+from nemo_rl_lite.config.settings import Settings
 
 # Like Qwen3's, it drops the reasoning of turns before the last question. Unlike it, it writes BOS.
 TAGGED_TEMPLATE = """\

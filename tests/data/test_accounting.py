@@ -13,9 +13,7 @@ import pytest
 
 from nemo_rl_lite.data.prepare import prepare
 from nemo_rl_lite.errors import SettingsError, UserError
-
-from ..jobs import ROOT
-from .fixtures import (
+from tests.data.fixtures import (
     assistant,
     call,
     numbered,
@@ -28,7 +26,8 @@ from .fixtures import (
     user,
     write_jsonl,
 )
-from .test_trl_templates import FOLDER, MARKUP, result
+from tests.data.test_trl_templates import FOLDER, MARKUP, result
+from tests.jobs import ROOT
 
 SUM = {"question": "Half of 18?", "answer": "9"}
 EOS = "<\uff5cend\u2581of\u2581sentence\uff5c>"

@@ -10,8 +10,7 @@ import pytest
 
 from nemo_rl_lite.data import cache, prepare
 from nemo_rl_lite.errors import UserError
-
-from .fixtures import TEMPLATE, numbered, preview, save_model, write_jsonl
+from tests.data.fixtures import TEMPLATE, numbered, preview, save_model, write_jsonl
 
 JOB = """
 import sys

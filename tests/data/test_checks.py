@@ -4,8 +4,7 @@ import sys
 import pytest
 
 from nemo_rl_lite.data.checks import check_data, peek_columns
-
-from .fixtures import TAGGED_TEMPLATE, numbered, settings_for, write_jsonl
+from tests.data.fixtures import TAGGED_TEMPLATE, numbered, settings_for, write_jsonl
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,7 @@ import pytest
 from megatron.core.datasets.indexed_dataset import IndexedDataset, IndexedDatasetBuilder
 
 from nemo_rl_lite.errors import UserError
-
-from .fixtures import numbered, preview
+from tests.data.fixtures import numbered, preview
 
 
 def write_corpus(prefix, first, documents=40, dtype=np.uint16):

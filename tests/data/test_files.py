@@ -16,8 +16,7 @@ import pytest
 
 from nemo_rl_lite.data.records import MAX_ROW_SIZE
 from nemo_rl_lite.errors import UserError
-
-from .fixtures import assistant, call, numbered, preview, text_of, tool, trained, user, write_jsonl
+from tests.data.fixtures import assistant, call, numbered, preview, text_of, tool, trained, user, write_jsonl
 
 PAIRS = [
     ("Code?", "007"),

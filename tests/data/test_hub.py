@@ -14,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from .fixtures import numbered
+from tests.data.fixtures import numbered
 
 COMMIT = "c" * 40
 PARTS = {subset: {split: f"{subset}/{split}.parquet" for split in ("train", "test")} for subset in ("main", "other")}

@@ -4,8 +4,18 @@ import random
 import pytest
 
 from nemo_rl_lite.errors import UserError
-
-from .fixtures import TAGGED_TEMPLATE, assistant, call, preview, save_model, text_of, tool, trained, user, write_jsonl
+from tests.data.fixtures import (
+    TAGGED_TEMPLATE,
+    assistant,
+    call,
+    preview,
+    save_model,
+    text_of,
+    tool,
+    trained,
+    user,
+    write_jsonl,
+)
 
 TOOLS = [tool("weather", "city"), tool("clock", "zone")]
 

@@ -5,8 +5,7 @@ from collections import Counter
 import pytest
 
 from nemo_rl_lite.errors import UserError
-
-from .fixtures import assistant, numbered, trained, user, write_jsonl
+from tests.data.fixtures import assistant, numbered, trained, user, write_jsonl
 
 
 def prompts(rows):

@@ -7,8 +7,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, trainers
 
 from nemo_rl_lite.errors import UserError
-
-from .fixtures import TEMPLATE, save_model, text_of, trained
+from tests.data.fixtures import TEMPLATE, save_model, text_of, trained
 
 ROW = {"question": "Name a big animal.", "answer": "An elephant is big.\nSo is a whale."}
 

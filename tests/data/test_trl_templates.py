@@ -20,13 +20,12 @@ from nemo_rl_lite.data.cache import Cache
 from nemo_rl_lite.data.completions import CompletionReader
 from nemo_rl_lite.data.encoder import Encoder
 from nemo_rl_lite.data.row import Row
-from nemo_rl_lite.data.shapes import recognise
+from nemo_rl_lite.data.row_formats import recognise
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.data.tokenizer import load_tokenizer
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies import Reply, parse
-
-from .fixtures import assistant, call, runs, save_model, settings_for, tool, user
+from tests.data.fixtures import assistant, call, runs, save_model, settings_for, tool, user
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = {file.stem: file.read_text(encoding="utf-8") for file in sorted(FOLDER.glob("*.jinja"))}

@@ -1,7 +1,7 @@
 import pytest
 
-from ..jobs import Job
-from .running import HELD
+from tests.jobs import Job
+from tests.launch.running import HELD
 
 
 @pytest.fixture(scope="session")

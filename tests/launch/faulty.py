@@ -7,7 +7,7 @@ import sys
 import time
 
 from nemo_rl_lite.cli import main
-from nemo_rl_lite.policy import Policy
+from nemo_rl_lite.driver.policy import Policy
 
 
 def with_fault(kind, real=Policy.train_step):

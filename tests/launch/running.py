@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from ..jobs import GRPO, REWARDS
+from tests.jobs import GRPO, REWARDS
 
 HELD = GRPO | {"env.rewards": [f"{REWARDS}:held"], "grpo.max_num_steps": 5, "env.timeout_seconds": 300}
 AWKWARD = "lr=3e-5,a b$(touch ran)"

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ..jobs import REWARDS, ROOT, SFT, assert_same_run, finished
-from .running import AWKWARD, HELD, wait_until
+from tests.jobs import REWARDS, ROOT, SFT, assert_same_run, finished
+from tests.launch.running import AWKWARD, HELD, wait_until
 
 pytestmark = [
     pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("slurmctld"), reason="It needs root and Slurm."),

@@ -4,19 +4,19 @@ import json
 import os
 import sys
 
-from ..jobs import ROOT, finished
+from tests.jobs import ROOT, finished
 
 SCRIPT = """
 import json, os, sys
 from dataclasses import replace
 from pathlib import Path
-from nemo_rl_lite.launch.cluster import connected
+from nemo_rl_lite.launch.ray.cluster import connected
 from tests.jobs import plan_for
 
 plan = replace(plan_for(sys.argv[1], workers=2), device="cuda")
 with connected(plan) as cluster:
     import ray
-    from nemo_rl_lite.launch.workers import RayWorkers
+    from nemo_rl_lite.launch.ray.workers import RayWorkers
 
     with RayWorkers(plan, cluster, Path(sys.argv[2]), print) as workers:
         seen = [one.__ray_call__.remote(lambda _: os.environ.get("CUDA_VISIBLE_DEVICES")) for one in workers.actors]

@@ -13,8 +13,8 @@ from select import select
 import psutil
 import pytest
 
-from ..jobs import SFT, assert_same_run
-from .running import AWKWARD, HELD, Running, wait_until
+from tests.jobs import SFT, assert_same_run
+from tests.launch.running import AWKWARD, HELD, Running, wait_until
 
 FAULTY = [sys.executable, str(Path(__file__).with_name("faulty.py"))]
 ENDLESS = {"sft": SFT | {"sft.max_num_steps": 10**6}, "grpo": HELD | {"grpo.max_num_steps": 10**6}}
@@ -118,7 +118,7 @@ def test_out_of_memory_names_the_setting_to_lower(job):
     import torch
 
     from nemo_rl_lite.errors import RunError
-    from nemo_rl_lite.launch.actor import Actor
+    from nemo_rl_lite.launch.ray.actor import Actor
 
     actor = Actor()
     actor.plan, actor.rank = job.plan(SFT), 0

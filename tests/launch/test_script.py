@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.launch.slurm_script import script
-
-from ..jobs import GRPO, SFT
+from nemo_rl_lite.launch.slurm.script import script
+from tests.jobs import GRPO, SFT
 
 SLURM = {"cluster.launcher": "slurm", "dry_run": True}
 CONTAINER = SLURM | {"cluster.slurm.container_image": "image"}

@@ -1,9 +1,8 @@
 """`-m` on this machine. Holds R8."""
 
 from nemo_rl_lite.cli import main
-
-from ..jobs import MEGATRON, REWARDS, SFT, finished
-from .running import AWKWARD, HELD
+from tests.jobs import MEGATRON, REWARDS, SFT, finished
+from tests.launch.running import AWKWARD, HELD
 
 
 def test_r8_failures_stop_no_other_point(job, unbroken, tmp_path):

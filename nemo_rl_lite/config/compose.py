@@ -1,0 +1,146 @@
+"""Hydra's part: from the command line's overrides to nested, resolved settings."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from itertools import product
+from pathlib import Path
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nemo_rl_lite.config.data import as_one_source
+from nemo_rl_lite.config.settings import Settings, is_under, leaves
+from nemo_rl_lite.errors import UserError
+
+_PACKAGE = Path(__file__).absolute().parent.parent
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+OmegaConf.register_new_resolver("mul", lambda *factors: math.prod(factors), replace=True)
+# So that a dataset's subset and split go away when the user names other data.
+OmegaConf.register_new_resolver("if_same", lambda one, other, value: value if one == other else None, replace=True)
+OmegaConf.register_new_resolver("configs", lambda: str(CONFIGS), replace=True)
+_SCHEMA = Settings().model_dump()
+# Hydra cannot merge a list of sources with one source, so these two sections are put together here.
+_SOURCES = {f"data.{role}": _SCHEMA["data"].pop(role) for role in ("train", "validation")}
+ConfigStore.instance().store("schema", _SCHEMA)
+
+
+class Composer:
+    def __init__(self, config_dir: Path | None = None) -> None:
+        """`config_dir` holds the user's own groups, such as `recipe/`."""
+        if config_dir and not config_dir.is_dir():
+            raise UserError(f"--config-dir {config_dir} is not a folder.")
+        self.folders = [CONFIGS, *([config_dir.absolute()] if config_dir else [])]
+
+    def choices(self, group: str) -> dict[str, Path]:
+        return {file.stem: file for folder in self.folders for file in sorted((folder / group).glob("*.yaml"))}
+
+    def points(self, overrides: Sequence[str], sweep: bool) -> list[list[str]]:
+        """The overrides of each run, as Hydra takes them."""
+        return [list(point) for point in product(*(self._expand(override, sweep) for override in overrides))]
+
+    def settings(self, point: Sequence[str], resolve: bool = True) -> dict[str, Any]:
+        recipe = next((one.partition("=")[2] for one in point if one.startswith("+recipe=")), None)
+        search = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
+        try:
+            with initialize_config_dir(str(CONFIGS), version_base="1.3"):
+                config = compose("config", [*search, *(one for one in point if not _is_about_sources(one))])
+            _fill_in_sources(config, filter(_is_about_sources, point))
+            named = any(one.startswith("++output_dir=") for one in point)
+            if recipe and not named and OmegaConf.to_container(config)["output_dir"] == Settings().output_dir:  # type: ignore[index,call-overload]
+                config.output_dir = f"outputs/{recipe}"
+            return OmegaConf.to_container(config, resolve=resolve, throw_on_missing=True)  # type: ignore[return-value]
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+            cause = f" {error.__cause__}" if error.__cause__ else ""
+            raise UserError(
+                f"The settings cannot be put together: {error}{cause}".partition("\nConfig search")[0]
+            ) from None
+
+    def _expand(self, override: str, sweep: bool) -> list[str]:
+        name, has_value, text = override.partition("=")
+        key = name.lstrip("+")
+        if not has_value or name.startswith("~"):
+            raise UserError(f"{override!r} is not of the form key=value. To unset a setting, write key=null.")
+        is_group = key.isidentifier() and bool(self.choices(key))
+        sweep = sweep and key != "output_dir"  # it holds the whole sweep, and may have a comma in it
+        if _is_plain_text(key, text, sweep):
+            return [f"++{key}={_quoted(part)}" for part in (text.split(",") if sweep else [text])]
+        if text.startswith("${") and not sweep:  # Hydra's grammar takes no interpolation within another
+            return [f"++{key}={_quoted(text)}"]
+        try:
+            parsed = OverridesParser.create().parse_override(f"{key}={text}")
+        except HydraException as error:
+            raise UserError(
+                f"Cannot read {override!r}: {str(error).splitlines()[0]}. Quote text, as in \"key='a b'\"."
+            ) from None
+        if parsed.is_sweep_override() and not sweep:
+            raise UserError(f"{override!r} has several values. For a sweep add -m, and for a list write [a,b].")
+        values = list(parsed.sweep_string_iterator()) if parsed.is_sweep_override() else [text]
+        if key == "policy.generation.stop_strings":
+            values = [_with_escapes_read(value) for value in values]
+        if not is_group or text.startswith("{"):
+            return [f"++{key}={value}" for value in values]  # the schema, not Hydra, judges keys: all of them at once
+        for value in values:
+            if value not in (choices := self.choices(key)):
+                nearest = get_close_matches(value, choices, 1, 0)[0]
+                raise UserError(
+                    f"There is no {key} {value!r}. Did you mean {nearest}? There are: {', '.join(choices)}."
+                )
+        listed = any(key in entry for entry in yaml.safe_load((CONFIGS / "config.yaml").read_bytes())["defaults"])
+        return [f"{'' if listed else '+'}{key}={value}" for value in values]
+
+
+def _is_about_sources(override: str) -> bool:
+    return any(is_under(override.lstrip("+").partition("=")[0], section) for section in _SOURCES)
+
+
+def _fill_in_sources(config: DictConfig, overrides: Iterable[str]) -> None:
+    if not isinstance(config.data, DictConfig):
+        return  # the schema says what is wrong
+
+    def fill(key: str, given: Any) -> None:
+        given = as_one_source(given)
+        value = _SOURCES[key] | given if isinstance(given, dict) else _SOURCES[key] if given is None else given
+        OmegaConf.update(config, key, value, merge=False, force_add=True)
+
+    written: Any = OmegaConf.to_container(config.data)
+    for key in _SOURCES:
+        fill(key, written.get(key.removeprefix("data.")))
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
+        if override.key_or_group in _SOURCES and not isinstance(override.value(), dict):
+            fill(override.key_or_group, override.value())
+        else:
+            OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
+
+
+def _is_plain_text(key: str, text: str, sweep: bool) -> bool:
+    """Hydra would read the folder `007` as 7, and not read `lr=3e-5,a b` at all."""
+    kind = leaves()[key].annotation if key in leaves() else None
+    while get_origin(kind) in (Annotated, Union, UnionType):
+        kind = get_args(kind)[0]
+    is_hydra = text == "null" or text.startswith(("'", '"', "[")) or "${" in text
+    return kind is str and not is_hydra and not (sweep and text.startswith(("choice(", "range(", "glob(")))
+
+
+def _with_escapes_read(text: str) -> str:
+    r"""Hydra leaves `\n` as a backslash and a letter. `\text` and `\right` are LaTeX, and stay."""
+    characters = {"n": "\n", "t": "\t", "r": "\r"}
+    parsed = OverridesParser.create().parse_override(f"key={text}").value()
+    if not (isinstance(parsed, list) and any(isinstance(item, str) and "\\" in item for item in parsed)):
+        return text
+    read = (re.sub(r"(?<!\\)\\(n|[tr](?![a-z]))", lambda found: characters[found[1]], str(item)) for item in parsed)
+    return f"[{','.join(map(_quoted, read))}]"
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()

@@ -1,0 +1,75 @@
+"""The settings under `data`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from nemo_rl_lite.config.section import Positive, Section
+
+ForEachPath = str | list[str | None] | None
+"""One value for all entries of `data_path`, or a list with one for each."""
+
+
+class SourceConfig(Section):
+    data_path: str | list[str] | None = None
+    """A file, folder, glob, hub id or Megatron `.bin`/`.idx` prefix, or a list of them."""
+    subset: ForEachPath = None
+    """A hub dataset's subset, such as `main`. This and the next six take a list too, with a value for each path."""
+    split: ForEachPath = None
+    """The split of a hub dataset, or of a folder whose files are named by split. Unset: `train` or `validation`."""
+    input_key: ForEachPath = None
+    """The column that holds the prompt or the messages, which may be dotted. Unset: found by its name."""
+    output_key: ForEachPath = None
+    """The column that holds the reply or the answer, such as `reward_model.ground_truth`. Unset: found by its name."""
+    text_key: ForEachPath = None
+    """The column that holds plain text, of which SFT trains every token. Unset: `text`, in rows with no prompt."""
+    prompt_file: ForEachPath = None
+    """This source's prompt file, or `none`. Unset: that of `data.default`."""
+    system_prompt_file: ForEachPath = None
+    """This source's system prompt file, or `none`. Unset: that of `data.default`."""
+
+
+class TrainSourceConfig(SourceConfig):
+    weights: list[Positive] | None = None
+    """Blend the sources of `data_path` in these proportions. Unset: each row once, source after source."""
+    split_validation_size: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Hold out this share of the training rows for validation."""
+
+
+class DataDefaultsConfig(Section):
+    prompt_file: str | None = None
+    """A text file that wraps each row's first question, which goes where it has `{}`."""
+    system_prompt_file: str | None = None
+    """A text file that holds the system prompt."""
+
+
+def as_one_source(given: Any) -> Any:
+    """A list of sources says the same as one source with a list for each setting."""
+    if not (isinstance(given, list) and given and all(isinstance(source, dict) for source in given)):
+        return given
+    merged: dict[str, Any] = {key: [source.get(key) for source in given] for source in given for key in source}
+    if "split_validation_size" in merged and len(set(map(str, merged["split_validation_size"]))) == 1:
+        merged["split_validation_size"] = merged["split_validation_size"][0]
+    return merged
+
+
+class DataConfig(Section):
+    train: TrainSourceConfig = TrainSourceConfig()
+    validation: SourceConfig = SourceConfig()
+    default: DataDefaultsConfig = DataDefaultsConfig()
+    leave_out: list[str] = []
+    """Columns and fields of messages that the model is not to see; also `reasoning` and `text_beside_calls`."""
+    rows_hold_markers: bool | None = None
+    """Whether `<|im_end|>` and its like in a row are control tokens, and not text. Unset: where no template applies."""
+    resume_with_new_tokens: bool = False
+    """Continue the run in `output_dir` although its training rows now give other tokens."""
+    shuffle: bool = True
+    """Take the training rows in a new random order in each epoch."""
+    overlong_rows: Literal["drop", "cut"] = "drop"
+    """Drop and count rows over `policy.max_total_sequence_length`, or, in SFT, cut off their end."""
+    cache_dir: str | None = None
+    """Where tokenised data is kept. Unset: `nemo_rl_lite` in `XDG_CACHE_HOME`, or else in `~/.cache`."""
+    fast_cache_load: bool = False
+    """Open a cache that is already built, without reading the sources. Changes to them go unseen."""
+    pad_to_max_length: bool = False
+    """Pad every training microbatch to one length: the token budget, or the longest allowed row if that is more."""

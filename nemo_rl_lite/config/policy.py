@@ -1,0 +1,161 @@
+"""The settings under `policy`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from nemo_rl_lite.config.section import Count, CountOrZero, Home, Positive, PositiveOrZero, Section
+
+
+class OptimizerConfig(Section):
+    lr: PositiveOrZero = 5e-6
+    """AdamW's peak learning rate."""
+    min_lr: PositiveOrZero = 0.0
+    """The rate at which a linear or cosine decay ends."""
+    weight_decay: PositiveOrZero = 0.01
+    """Decoupled weight decay. Norm weights and biases get none."""
+    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """Decay of AdamW's mean gradient."""
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """Decay of AdamW's mean squared gradient."""
+    adam_eps: Positive = 1e-8
+    """Added to AdamW's denominator."""
+
+
+class SchedulerConfig(Section):
+    lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls from the end of the warm-up to the last step."""
+    lr_warmup_iters: CountOrZero = 0
+    """Steps over which the rate rises to `lr`."""
+    lr_decay_iters: Count | None = None
+    """The last step of the decay. Unset: the run's last."""
+
+
+class Fp8Config(Section):
+    enabled: bool = False
+    """Train with FP8 matrix multiplies. Needs Transformer Engine. Sampling stays in bfloat16."""
+    fp8_recipe: Literal["tensorwise", "delayed", "blockwise", "mxfp8"] = "tensorwise"
+    """Transformer Engine's scaling recipe."""
+
+
+class PeftConfig(Section):
+    enabled: bool = False
+    """Train LoRA adapters on every projection of attention, the MLPs and the experts, and nothing else."""
+    dim: Count = 8
+    """The adapters' rank."""
+    alpha: Positive = 32.0
+    """The adapters' scale is `alpha / dim`."""
+
+
+class DataParallelConfig(Section):
+    overlap_grad_reduce: bool = True
+    """Reduce gradients during the last backward pass."""
+    overlap_param_gather: bool = False
+    """Gather updated weights during the next forward pass. Needs `overlap_grad_reduce`."""
+
+
+class MegatronConfig(Section):
+    tensor_model_parallel_size: Count = 1
+    """TP: ranks that share each weight matrix."""
+    context_parallel_size: Count = 1
+    """CP: ranks that share each sequence."""
+    pipeline_model_parallel_size: Count = 1
+    """PP: ranks that share the layers."""
+    expert_model_parallel_size: Count = 1
+    """EP: ranks of a pipeline stage that share its experts."""
+    sequence_parallel: bool = False
+    """SP: TP ranks also share the tokens between the matrix multiplies."""
+    activation_checkpointing: bool = False
+    """Compute activations again in the backward pass: far less memory for a third more compute."""
+    freeze_moe_router: bool = False
+    """Do not train the routers of a model with experts."""
+    moe_aux_loss_coeff: PositiveOrZero = 0.0
+    """Weight of each expert layer's load-balancing loss, which is taken within each sample."""
+    fp8_cfg: Fp8Config = Fp8Config()
+    peft: PeftConfig = PeftConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    distributed_data_parallel_config: DataParallelConfig = DataParallelConfig()
+
+
+class TokenizerConfig(Section):
+    name: Home | None = None
+    """A folder or a hub id, which may end in `@revision`. Unset: the model's."""
+    rebuild: bool = False
+    """Tokenise as transformers' class for the model does, and not as its `tokenizer.json`, unless that loses text."""
+    chat_template: str | None = None
+    """A Jinja file, the template's text, or `none` for raw prompts. Unset: the tokenizer's."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the template, such as `enable_thinking`."""
+
+
+class GenerationConfig(Section):
+    max_new_tokens: Count | None = None
+    """The longest completion. Unset, or as large as `max_total_sequence_length`: what the prompt leaves of that."""
+    temperature: Positive = 1.0
+    """Divides the logits, in sampling and in training alike. For greedy sampling set `top_k=1`."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the likeliest tokens that hold this much probability."""
+    top_k: Count | None = None
+    """Sample among this many of the likeliest tokens. Applied before `top_p`."""
+    stop_strings: list[Annotated[str, Field(min_length=1)]] | None = None
+    """A completion ends with the token that completes one of these."""
+    kv_cache_tokens: Count | None = None
+    """Tokens in each worker's KV cache. Unset: from the model, the layout and the device's total memory."""
+
+
+class SequencePackingConfig(Section):
+    train_mb_tokens: Count | None = None
+    """Padded tokens in a microbatch, over all its CP and TP ranks. A longer row gets a microbatch to itself.
+    Unset: from the model, the layout and the device's total memory."""
+
+
+class RouterReplayConfig(Section):
+    enabled: bool = False
+    """GRPO with experts: the trainer sends each token to the experts that the sampler chose for it."""
+
+
+class KernelsConfig(Section):
+    transformer_engine: bool = True
+    """Build the layers from Transformer Engine's, where it is installed and the precision is bfloat16."""
+    cudnn_attention: bool = True
+    """With Transformer Engine and `flash_attention`: cuDNN's attention, where no prompt is shared and CP is 1."""
+    flash_attention: bool = True
+    """FlashAttention for training and prompts in bfloat16. If false, float32 matrix multiplies."""
+    fused_layers: bool = True
+    """Triton kernels for RoPE, the MLP's activation, and merging attention over a shared prompt."""
+    fused_head: bool = True
+    """Triton kernels for log-probs, their gradient and the choice of a token."""
+    paged_attention: bool = True
+    """Triton kernels for the sampler's attention."""
+    grouped_gemm: bool = True
+    """One matrix multiply for all of a rank's experts. If false, one for each."""
+    cuda_graphs: bool = True
+    """Run each decode step as a CUDA graph. Needs `fused_head`, `paged_attention` and, with experts, `grouped_gemm`."""
+
+    def without_triton(self) -> "KernelsConfig":
+        off = ("fused_layers", "fused_head", "paged_attention", "grouped_gemm", "cuda_graphs")
+        return self.model_copy(update=dict.fromkeys(off, False))
+
+
+class PolicyConfig(Section):
+    model_name: Home | None = None
+    """Required: a folder or a hub id, which may end in `@revision`, of a Llama, Qwen2, Qwen3, Mistral, Qwen3-MoE,
+    DeepSeek-V3, Kimi-K2 or gpt-oss model."""
+    precision: Literal["float32", "bfloat16"] | None = None
+    """Unset: `bfloat16` with float32 master weights on GPUs, `float32` on CPU."""
+    max_total_sequence_length: Annotated[int, Field(ge=2)] | None = None
+    """Prompt and reply together. Longer rows are dropped and counted. Unset: 2048, or the model's limit if less."""
+    make_sequence_length_divisible_by: Count | None = None
+    """Every sequence is padded to a multiple of this. Unset: `(2*CP if CP > 1 else 1) * (TP if SP else 1)`.
+    A given value must be a multiple of that."""
+    train_global_batch_size: Count | None = None
+    """Rows in one update. Unset: 32 for SFT, and all of a step's samples for GRPO."""
+    max_grad_norm: Positive | None = 1.0
+    """Clip the gradient to this norm; `null` for no clipping."""
+    sequence_packing: SequencePackingConfig = SequencePackingConfig()
+    megatron_cfg: MegatronConfig = MegatronConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    generation: GenerationConfig = GenerationConfig()
+    router_replay: RouterReplayConfig = RouterReplayConfig()
+    kernels: KernelsConfig = KernelsConfig()

@@ -1,0 +1,1 @@
+"""The one process that holds the data and runs the training loop. It holds no model."""

@@ -1,0 +1,56 @@
+"""What each step gets: its rows and its learning rate."""
+
+import math
+
+import numpy as np
+
+from nemo_rl_lite.config.policy import MegatronConfig
+from nemo_rl_lite.planning.plan import Plan
+
+
+class DataLoader:
+    """The training rows, batch by batch. Each epoch takes every row once, so its last batch may be short."""
+
+    def __init__(self, plan: Plan, rows: int) -> None:
+        self.settings = settings = plan.settings
+        self.size = plan.batch_size if settings.algorithm == "sft" else settings.grpo.num_prompts_per_step
+        self.per_epoch = math.ceil(rows / self.size)
+        self.steps = settings.loop.max_num_steps or settings.loop.max_num_epochs * self.per_epoch
+        """At most: with dynamic sampling, a step may take several batches."""
+        self.limit = None if settings.loop.max_num_steps else self.steps
+        """The batches that the run may take, if it is measured in epochs."""
+        self.taken = 0
+        """All that a checkpoint needs to hold of the position in the data, and of the samples' seeds."""
+        self._epoch, self._order = -1, np.arange(rows)
+
+    @property
+    def is_used_up(self) -> bool:
+        return self.limit is not None and self.taken >= self.limit
+
+    def ends_with(self, step: int) -> bool:
+        return step >= self.steps or self.is_used_up
+
+    def learning_rate(self, step: int) -> float:
+        """Of the step that is about to begin. In a run of epochs the decay follows the data, and so ends with it."""
+        megatron = self.settings.policy.megatron_cfg
+        follows_data = (
+            self.limit and not megatron.scheduler.lr_decay_iters and step > megatron.scheduler.lr_warmup_iters
+        )
+        return learning_rate(self.taken + 1 if follows_data else step, self.steps, megatron)
+
+    def take(self) -> list[int]:
+        epoch, position = divmod(self.taken, self.per_epoch)
+        if self.settings.data.shuffle and epoch != self._epoch:
+            self._order = np.random.default_rng([self.settings.seed, epoch]).permutation(len(self._order))
+        self._epoch, self.taken = epoch, self.taken + 1
+        return self._order[position * self.size : (position + 1) * self.size].tolist()
+
+
+def learning_rate(step: int, steps: int, settings: MegatronConfig) -> float:
+    """Steps count from 1. The decay would reach `min_lr` one step after the last, so that no step is wasted."""
+    peak, floor, warmup = settings.optimizer.lr, settings.optimizer.min_lr, settings.scheduler.lr_warmup_iters
+    if step <= warmup:
+        return peak * step / warmup
+    progress = min(1, (step - warmup - 1) / max(1, (settings.scheduler.lr_decay_iters or steps) - warmup))
+    share = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return floor + (peak - floor) * share[settings.scheduler.lr_decay_style]

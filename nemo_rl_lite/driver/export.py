@@ -1,0 +1,73 @@
+"""A checkpoint becomes a Hugging Face folder, in one process and with no GPU."""
+
+import logging
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from nemo_rl_lite.driver.checkpoint_manager import STATE, read_state
+from nemo_rl_lite.driver.run_directory import MODEL
+from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.models import hf_writer, hub
+from nemo_rl_lite.models.architecture import Architecture
+from nemo_rl_lite.models.families import read_architecture
+from nemo_rl_lite.models.fingerprint import model_fingerprint
+from nemo_rl_lite.models.hf_reader import HFWeightReader
+from nemo_rl_lite.storage import atomic_files, checksums
+
+PREFIX = "weights/"
+
+
+def export(checkpoint: Path, folder: Path, base_model: str | None = None) -> None:
+    """A LoRA checkpoint holds only adapters. `base_model` says where their model is, if it has moved."""
+    if not (checkpoint / STATE).is_file():
+        raise UserError(f"{checkpoint} is not a checkpoint. Name a folder such as outputs/run/checkpoints/step_100.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is not empty. Name a new folder.")
+    if damaged := checksums.first_damaged(checkpoint):
+        raise UserError(f"{damaged} is damaged or missing.")
+    state = read_state(checkpoint)
+    identity = state["identity"]
+    dtype, adapted = getattr(torch, identity["policy.precision"]), identity["policy.megatron_cfg.peft.enabled"]
+    if base_model and not adapted:
+        raise UserError(f"--base-model is for LoRA, and {checkpoint} holds the whole model.")
+    model = read_architecture(checkpoint / "model/config.json")
+    with atomic_files.atomic_dir(folder.absolute()) as draft:
+        shutil.copytree(checkpoint / "model", draft, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        if not adapted:
+            return hf_writer.write_weights(model, _stored(checkpoint, dtype), draft)
+        source = hub.fetch_weights(name := base_model or state["model_name"])
+        if model_fingerprint(source) != identity[MODEL]:
+            raise UserError(f"{name} is not the model that these adapters were trained on. Name it with --base-model.")
+        adapters, alpha = dict(_stored(checkpoint, dtype)), identity["policy.megatron_cfg.peft.alpha"]
+        hf_writer.write_adapted(model, _base(model, source, dtype), adapters, alpha, hub.pinned(name), draft)
+
+
+def _stored(checkpoint: Path, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    reader = dcp.FileSystemReader(checkpoint)
+    reader.read_metadata = cache(reader.read_metadata)  # type: ignore[method-assign]
+    logging.disable(logging.WARNING)  # reading it imports Megatron, which lists the GPU libraries that it misses
+    with warnings.catch_warnings(action="ignore"):
+        stored = reader.read_metadata().state_dict_metadata
+        logging.disable(logging.NOTSET)
+        for key in sorted(key for key in stored if key.startswith(PREFIX)):
+            tensor = torch.empty(stored[key].size)  # type: ignore[union-attr]
+            dcp.load({key: tensor}, storage_reader=reader, no_dist=True)
+            yield key.removeprefix(PREFIX), _cast(key, tensor, dtype)
+
+
+def _base(model: Architecture, folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    with ExitStack() as stack:
+        yield from (
+            (name, _cast(name, tensor, dtype)) for name, tensor in HFWeightReader(model, folder, stack).tensors()
+        )
+
+
+def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.float() if name.endswith("e_score_correction_bias") else tensor.to(dtype)

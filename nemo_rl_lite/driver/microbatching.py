@@ -1,0 +1,77 @@
+"""Deals a batch out to data-parallel ranks and microbatches.
+
+Invariants: every sample is dealt exactly once; every rank gets the same number of microbatches, some perhaps
+empty; a microbatch's padded length is within the budget unless it is a single sample; a group's samples stand
+next to each other within a microbatch, and stay in one unless the budget or idle ranks demand otherwise.
+"""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nemo_rl_lite.planning.layout import Padding, round_up
+from nemo_rl_lite.planning.packing import group_by_prompt, segment_lengths
+from nemo_rl_lite.protocol.types import Sample
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Samples that go into one microbatch together."""
+
+    members: list[int]
+    tokens: int
+
+
+def assign_microbatches(
+    samples: Sequence[Sample], padding: Padding, budget: int, dp: int, whole_groups: bool = False
+) -> list[list[list[int]]]:
+    """For each rank, for each of its microbatches, the indices of its samples."""
+    grouped = group_by_prompt(samples)
+    total = sum(sum(segment_lengths([samples[index] for index in group], padding)) for group in grouped)
+    capacity = max(1, budget // padding.microbatch_multiple) * padding.microbatch_multiple
+    limit = min(capacity, -(-total // dp))
+    bounds = (total, total) if whole_groups else (limit, capacity)
+    pieces = [piece for group in grouped for piece in _split(samples, group, padding, *bounds)]
+    pieces.sort(key=lambda piece: -piece.tokens)
+
+    count = round_up(max(1, -(-sum(min(piece.tokens, capacity) for piece in pieces) // capacity)), dp)
+    while (bins := _fill(pieces, count, capacity)) is None:
+        count = round_up(count + 1 + count // 32, dp)
+    # Fullest first and back and forth, so that the ranks' loads even out.
+    rounds = [bins[start : start + dp][:: 1 if start // dp % 2 == 0 else -1] for start in range(0, count, dp)]
+    ranks = [[one_round[rank] for one_round in rounds] for rank in range(dp)]
+    return [[_grouped(samples, members) for members in microbatches] for microbatches in ranks]
+
+
+def _split(samples: Sequence[Sample], group: list[int], padding: Padding, limit: int, capacity: int) -> list[_Piece]:
+    """Cuts a group into pieces of about `limit` tokens, none over `capacity`. Each piece repeats the prompt."""
+    if len(group) == 1:
+        return [_Piece(group, sum(segment_lengths([samples[group[0]]], padding)))]
+    prompt, *completions = segment_lengths([samples[index] for index in group], padding)
+    # Where the prompt outweighs the completions, another rank that repeats it would save almost no time.
+    room = min(capacity - prompt, max(limit - prompt, prompt))
+    pieces, members, used = [], [group[0]], completions[0]
+    for index, length in zip(group[1:], completions[1:], strict=True):
+        if used + length > room:
+            pieces.append(_Piece(members, prompt + used))
+            members, used = [], 0
+        members.append(index)
+        used += length
+    return [*pieces, _Piece(members, prompt + used)]
+
+
+def _fill(pieces: list[_Piece], count: int, capacity: int) -> list[list[int]] | None:
+    """Puts each piece, largest first, in the emptiest of `count` bins. None if they do not fit."""
+    bins: list[tuple[int, int, list[int]]] = [(0, index, []) for index in range(count)]
+    for piece in pieces:
+        load, index, members = bins[0]
+        if load and load + piece.tokens > capacity:
+            return None
+        members.extend(piece.members)
+        heapq.heapreplace(bins, (load + piece.tokens, index, members))
+    return [members for _, _, members in sorted(bins, key=lambda entry: (-entry[0], entry[1]))]
+
+
+def _grouped(samples: Sequence[Sample], members: list[int]) -> list[int]:
+    """Two pieces of one group that met in a bin join again, and share their prompt."""
+    return [members[at] for group in group_by_prompt([samples[index] for index in members]) for at in group]

@@ -1,0 +1,1 @@
+"""Samples completions for prompts, answers their tool calls and scores them."""

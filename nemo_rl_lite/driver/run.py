@@ -1,0 +1,226 @@
+"""One run, from its Plan to its exported model."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nemo_rl_lite.algorithms.grpo import Grpo
+from nemo_rl_lite.algorithms.sft import Sft
+from nemo_rl_lite.data.completions import CompletionReader
+from nemo_rl_lite.data.prepare import PreparedData, prepare
+from nemo_rl_lite.driver import output_checks
+from nemo_rl_lite.driver.checkpoint_manager import CheckpointManager, Progress, read_state
+from nemo_rl_lite.driver.dataloader import DataLoader
+from nemo_rl_lite.driver.policy import Policy, Workers
+from nemo_rl_lite.driver.rollout.rehearsal import rehearse
+from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
+from nemo_rl_lite.driver.rollout.runner import RolloutRunner
+from nemo_rl_lite.driver.run_directory import RunDirectory, identity_of
+from nemo_rl_lite.driver.stop_requests import StopRequests
+from nemo_rl_lite.driver.tracking import summary
+from nemo_rl_lite.driver.tracking.console import say, warn
+from nemo_rl_lite.driver.tracking.log import RunLogger
+from nemo_rl_lite.driver.train_loop import Algorithm, train
+from nemo_rl_lite.errors import RunError, Stopped, UserError, WorkerError
+from nemo_rl_lite.models import hub
+from nemo_rl_lite.models.fingerprint import model_fingerprint
+from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.preflight import host_memory
+from nemo_rl_lite.preflight.end_tokens import untrained_ends
+from nemo_rl_lite.rewards import functions, tools
+from nemo_rl_lite.storage import checksums
+
+type StartWorkers = Callable[[Path], AbstractContextManager[Workers]]
+"""From the model's folder, workers that hold its weights."""
+type Launcher = Callable[[Plan, Path], AbstractContextManager[StartWorkers]]
+"""From the Plan and a folder for logs, a place where workers can be started, more than once if need be."""
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    """A run that has passed every check."""
+
+    plan: Plan
+    data: PreparedData
+    directory: RunDirectory
+    identity: dict[str, Any]
+    steps: int
+    batch_limit: int | None = None
+    functions: dict[str, str] = field(default_factory=dict)
+    """A digest of each reward's and tool's file."""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.directory.has_finished(self.steps, self.batch_limit)
+
+    def checkpoints(self) -> CheckpointManager:
+        directory = self.directory
+        return CheckpointManager(
+            directory.folder, self.plan.settings.checkpointing, self.identity, warn, directory.note_saved
+        )
+
+
+def run(plan: Plan, launcher: Launcher, started: float | None = None) -> None:
+    """`started` is when the job did, by `time.time()`, if that was earlier."""
+    started = started or time.time()
+    with prepared(plan) as ready:
+        if has_work(ready):
+            _train_with_restarts(ready, launcher, started)
+
+
+def has_work(ready: PreparedRun) -> bool:
+    """Says why, if it has none."""
+    directory = ready.directory
+    if ready.plan.settings.dry_run:
+        say(summary.first_row(ready.plan, ready.data))
+        say("\nThe dry run found nothing wrong.")
+    elif ready.is_finished:
+        say(f"This run has finished its {directory.finished_steps} steps. The model is in {directory.folder / 'hf'}")
+    return not (ready.plan.settings.dry_run or ready.is_finished)
+
+
+@contextmanager
+def prepared(plan: Plan, announce: bool = True) -> Iterator[PreparedRun]:
+    """Takes `output_dir`, prepares the data and fetches the weights. No worker waits or holds a GPU meanwhile."""
+    settings, directory = plan.settings, RunDirectory(plan.settings.output_dir)
+    host_memory.check_this_machine(plan)
+    with directory.locked():
+        directory.check_room()
+        weights = None if settings.dry_run else hub.fetch_weights_meanwhile(plan.model_name)
+        plan = directory.with_stored_tokenizer(plan)
+        data = checked_data(plan)
+        identity = identity_of(plan, data, model_fingerprint(weights.result()) if weights else None)
+        directory.check(identity, data=data, takes_new_tokens=settings.data.resume_with_new_tokens)
+        plan = directory.with_stored_sizes(plan)
+        facts = summary.plan_facts(plan, data)
+        named = [] if settings.algorithm == "sft" else [*settings.env.rewards, *settings.env.tools]
+        ready = PreparedRun(
+            plan, data, directory, identity, facts["steps"], facts["batch_limit"], functions.digests(named)
+        )
+        if not ready.is_finished:
+            _check_room_for_models(ready)
+        if settings.dry_run:
+            rehearse(plan, data, ready.steps)
+        if not directory.has_started or not (settings.dry_run or ready.is_finished):
+            directory.write_plan(plan, data, facts)
+        if announce:
+            say(summary.summary(plan, facts))
+            for warning in (
+                *data.warnings,
+                *(untrained_ends(plan, data.tokenizer, weights.result()) if weights else ()),
+            ):
+                warn(f"{warning}.")
+        yield ready
+
+
+def checked_data(plan: Plan) -> PreparedData:
+    """With the checks of rewards and tools that need the rows and the template."""
+    env = plan.settings.env
+    rewards = env.rewards if plan.settings.algorithm != "sft" else []
+    takes_answer = not rewards or any(functions.takes(name, "answer") for name in rewards)
+    data = prepare(plan, [tools.schema_of(name) for name in env.tools], takes_answer)
+    for name in rewards:
+        functions.check_columns(name, functions.load(name), data.train.columns)
+    if env.tools and data.tokenizer.template:
+        CompletionReader(data.tokenizer).check_tools()
+    return data
+
+
+def _check_room_for_models(ready: PreparedRun) -> None:
+    directory, checkpoints = ready.directory, ready.checkpoints()
+    checkpoints.recover()
+    output_checks.check_export(
+        ready.plan, directory.folder / "hf", directory.has_started or bool(checkpoints.complete())
+    )
+    checkpoints.check_room()
+    if directory.has_saved and not checkpoints.complete():
+        start = f", with policy.model_name={directory.folder / 'hf'}" if (directory.folder / "hf").is_dir() else ""
+        raise UserError(
+            f"{checkpoints.folder} holds no checkpoint to go on from, and a start from step 0 would replace this "
+            f"run's results. Bring one back, or set another output_dir{start}."
+        )
+
+
+def _train_with_restarts(ready: PreparedRun, launcher: Launcher, started: float) -> None:
+    settings, folder, checkpoints = ready.plan.settings, ready.directory.folder, ready.checkpoints()
+    _resume_point(ready, checkpoints, of_shards=None)  # refuses what it can before any worker starts
+    with ExitStack() as stack:
+        stop = stack.enter_context(StopRequests(folder, settings.checkpointing.budget_seconds, time.time() - started))
+        reward_pool = None if settings.algorithm == "sft" else stack.enter_context(RewardPool(settings.env, warn))
+        start_workers = stack.enter_context(launcher(ready.plan, folder / "logs"))
+        for restarts_left in range(settings.cluster.max_restarts, -1, -1):
+            try:
+                with start_workers(hub.fetch_weights(ready.plan.model_name)) as workers:
+                    policy = Policy(ready.plan, workers, ready.data.tokenizer)
+                    return _train(ready, policy, reward_pool, checkpoints, stop)
+            except WorkerError as error:
+                if not restarts_left:
+                    raise
+                warn(f"{error}\nStarting again, with {restarts_left - 1} more restart(s) to spare.")
+            finally:
+                checkpoints.abandon()
+
+
+def _resume_point(
+    ready: PreparedRun, checkpoints: CheckpointManager, of_shards: checksums.OfFiles | None
+) -> Path | None:
+    if checkpoint := checkpoints.newest_sound(of_shards):
+        state = read_state(checkpoint)
+        ready.directory.check(
+            ready.identity, state["identity"], ready.data, ready.plan.settings.data.resume_with_new_tokens
+        )
+        if state["progress"]["step"] > ready.steps:
+            raise UserError(f"{checkpoint} is past this run's {ready.steps} steps. Ask for more, or export it.")
+    return checkpoint
+
+
+def _train(
+    ready: PreparedRun,
+    policy: Policy,
+    reward_pool: RewardPool | None,
+    checkpoints: CheckpointManager,
+    stop: StopRequests,
+) -> None:
+    if reason := stop.reason():
+        raise Stopped(f"Stopped before any step, {reason}.")
+    progress, batches, directory = Progress(), DataLoader(ready.plan, len(ready.data.train)), ready.directory
+    if checkpoint := _resume_point(ready, checkpoints, policy.checksums):
+        say(f"Resuming from {checkpoint}")
+        progress = Progress(**read_state(checkpoint)["progress"])
+        policy.load(checkpoint)
+        checkpoints.prune()
+    directory.write_run(ready.identity)
+    if checkpoint:
+        directory.note_saved()
+    for warning in directory.note_functions(ready.functions, progress.step):
+        warn(warning)
+    algorithm: Algorithm
+    algorithm = (
+        Grpo(RolloutRunner(policy, reward_pool), ready.data, batches)
+        if reward_pool
+        else Sft(policy, ready.data, batches)
+    )
+    with RunLogger(ready.plan.settings, progress.step, ready.steps, progress.metrics) as log:
+        progress = train(algorithm, progress, log, checkpoints, stop)
+        _save_and_export(policy, progress, checkpoints, directory.folder / "hf")
+        directory.write_run(ready.identity, progress.step, progress.batches_taken)
+    early = f" The data ran out in step {progress.step}." if progress.step < ready.steps else ""
+    say(f"Done.{early} The model is in {directory.folder / 'hf'}")
+
+
+def _save_and_export(policy: Policy, progress: Progress, checkpoints: CheckpointManager, folder: Path) -> None:
+    """Neither's failure costs the other. The export is the smaller, and may fit where the checkpoint did not."""
+    try:
+        if checkpoints.settings.enabled and progress.step > checkpoints.newest_step:
+            checkpoints.save(policy, progress)
+            checkpoints.finalize_pending_save(policy, wait=True)
+    except RunError as error:
+        if not policy.is_sound:
+            raise
+        checkpoints.abandon()
+        policy.export_hf(folder)
+        raise RunError(f"{error}\nThe last checkpoint may be missing, but the model is in {folder}") from None
+    policy.export_hf(folder)

@@ -1,0 +1,150 @@
+"""The one training loop. However it ends, it saves the finished steps if the workers still can."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from typing import Protocol
+
+from nemo_rl_lite.data.prepare import PreparedData
+from nemo_rl_lite.driver.checkpoint_manager import CheckpointManager, Progress
+from nemo_rl_lite.driver.dataloader import DataLoader
+from nemo_rl_lite.driver.pace import Pace
+from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.driver.step_metrics import StepMetrics
+from nemo_rl_lite.driver.stop_requests import StopRequests
+from nemo_rl_lite.driver.tracking.console import say, warn
+from nemo_rl_lite.driver.tracking.log import RunLogger
+from nemo_rl_lite.errors import RunError, Saved, Stopped, UserError, WorkerLost
+
+MOST_SKIPPED_STEPS = 3
+PATIENCE_SECONDS, AFTER_A_LOSS_SECONDS = 30, 1
+"""After a worker's error, the wait for a checkpoint that has stopped growing. Without that worker, it seldom will."""
+
+
+class Algorithm(Protocol):
+    policy: Policy
+    data: PreparedData
+    batches: DataLoader
+
+    def step(self, step: int, learning_rate: float, outcome: StepMetrics) -> None: ...
+    def validate(self, step: int, rows: Sequence[int], outcome: StepMetrics) -> None: ...
+
+
+def train(
+    algorithm: Algorithm, progress: Progress, log: RunLogger, checkpoints: CheckpointManager, stop: StopRequests
+) -> Progress:
+    """Returns after the last step, which it leaves to the caller to save."""
+    loop = _Loop(algorithm, progress, log, checkpoints, stop)
+    try:
+        loop.run()
+    except (Stopped, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # a closed pipe makes the console raise SystemExit
+        loop.rescue(error)
+        raise
+    return loop.progress
+
+
+class _Loop:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        progress: Progress,
+        log: RunLogger,
+        checkpoints: CheckpointManager,
+        stop: StopRequests,
+    ) -> None:
+        self.algorithm, self.progress, self.log = algorithm, progress, log
+        self.checkpoints, self.stop = checkpoints, stop
+        self.policy, self.batches, self.settings = algorithm.policy, algorithm.batches, algorithm.policy.plan.settings
+        validation = algorithm.data.validation
+        self.validation_rows = validation.first(self.settings.loop.max_val_samples) if validation else ()
+        self.pace = Pace(self.policy.plan, len(self.validation_rows))
+        self.updates = self.policy.updates
+        """The policy's, when `progress` was reached."""
+
+    def run(self) -> None:
+        saving, batches = self.settings.checkpointing, self.batches
+        batches.taken = self.progress.batches_taken
+        if self.progress.step == 0 and self.settings.loop.val_at_start:
+            self._validate_and_log(0, StepMetrics())
+        while not batches.ends_with(self.progress.step):
+            self._take_step(step := self.progress.step + 1)
+            _check(self.progress, saving.metric_name)
+            if batches.ends_with(step):
+                return
+            reason = self._reason_to_stop(step)
+            if saving.enabled and (reason or step % saving.save_period == 0):
+                self.checkpoints.save(self.policy, self.progress)
+            self.checkpoints.finalize_pending_save(self.policy, wait=bool(reason))
+            if reason:
+                stopped = f"Stopped after step {step} of {batches.steps}, {reason}."
+                if saving.enabled:
+                    raise Saved(f"{stopped} The same command goes on from there.")
+                raise Stopped(f"{stopped} Checkpointing is off.")
+
+    def rescue(self, error: BaseException) -> None:
+        """Nothing is pruned here: the newest weights may be what went wrong."""
+        checkpoints, policy = self.checkpoints, self.policy
+        if policy.is_sound:
+            with suppress(RunError):  # the save below takes its place
+                checkpoints.finalize_pending_save(policy, wait=True, prunes=False)
+        is_unsaved = self.settings.checkpointing.enabled and self.progress.step > checkpoints.newest_step
+        if is_unsaved and policy.is_sound and policy.updates == self.updates:
+            try:
+                checkpoints.save(policy, self.progress)
+                checkpoints.finalize_pending_save(policy, wait=True, prunes=False)
+            except RunError as failure:
+                warn(f"Step {self.progress.step} could not be saved: {failure}")
+        checkpoints.outwait(AFTER_A_LOSS_SECONDS if isinstance(error, WorkerLost) else PATIENCE_SECONDS)
+        if checkpoints.newest_step:
+            say(f"The run is saved up to step {checkpoints.newest_step}.")
+
+    def _reason_to_stop(self, step: int) -> str | None:
+        if not self.stop.deadline:  # timing the last save reads the disk, and only a budget needs that
+            return self.stop.reason()
+        needed = self.pace.seconds_needed(self._validates(step + 1), self.checkpoints.last_save_seconds())
+        return self.stop.reason(needed)
+
+    def _take_step(self, step: int) -> None:
+        rate = self.batches.learning_rate(step)
+        profile = self.log.folder / "profiles" / f"step_{step}.json"
+        with self.policy.profiled(profile) if step in self.settings.logger.profile_steps else nullcontext():
+            outcome = StepMetrics({"train/lr": rate})
+            self.algorithm.step(step, rate, outcome)
+            outcome.close(self.policy)
+        skipped = 0 if math.isfinite(outcome.metrics["train/grad_norm"]) else self.progress.skipped_in_a_row + 1
+        self.progress, self.updates = Progress(step, self.batches.taken, skipped, outcome.metrics), self.policy.updates
+        self.pace.longest_step = max(self.pace.longest_step, outcome.metrics["time/step"])
+        if self._validates(step):
+            self._validate_and_log(step, outcome)
+        else:
+            self.log.step(step, outcome.metrics, outcome.samples)
+
+    def _validate_and_log(self, step: int, outcome: StepMetrics) -> None:
+        started = time.perf_counter()
+        try:
+            self.algorithm.validate(step, self.validation_rows, outcome)
+        finally:
+            if outcome.metrics:  # the step is finished, even if its validation failed
+                self.log.step(step, outcome.metrics, outcome.samples)
+        self.pace.longest_validation = max(self.pace.longest_validation or 0, time.perf_counter() - started)
+
+    def _validates(self, step: int) -> bool:
+        loop = self.settings.loop
+        is_due = loop.val_period > 0 and step % loop.val_period == 0
+        return bool(self.validation_rows) and (
+            is_due or (self.batches.ends_with(step) and loop.val_at_end is not False)
+        )
+
+
+def _check(progress: Progress, metric_name: str | None) -> None:
+    if progress.skipped_in_a_row >= MOST_SKIPPED_STEPS:
+        raise RunError(
+            f"The gradient was not finite in the last {progress.skipped_in_a_row} steps, which changed no weight. "
+            "A lower policy.megatron_cfg.optimizer.lr may help."
+        )
+    phases = {name.partition("/")[0] for name in progress.metrics}
+    if metric_name and metric_name not in progress.metrics and metric_name.partition("/")[0] in phases:
+        raise UserError(f"checkpointing.metric_name={metric_name} is none of {', '.join(sorted(progress.metrics))}.")

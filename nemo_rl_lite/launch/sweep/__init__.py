@@ -1,0 +1,1 @@
+"""Runs the points of a sweep, side by side where there is room."""

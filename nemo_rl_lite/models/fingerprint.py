@@ -1,0 +1,16 @@
+"""Tells whether a folder holds the model that a run started from."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from nemo_rl_lite.models import hub
+from nemo_rl_lite.storage.owned import probes
+
+
+def model_fingerprint(folder: Path) -> str:
+    """Of the config and of evenly spaced probes of the weights: any training changes those, and they take no time."""
+    digest = hashlib.sha256(json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True).encode())
+    for path in hub.weight_files(folder):
+        digest.update(b"".join(probes(path)))
+    return digest.hexdigest()[:32]

@@ -1,0 +1,124 @@
+"""The Plan: all that is decided before anything starts. `preflight.make_plan` makes it, and nothing changes it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from nemo_rl_lite.config.policy import KernelsConfig
+from nemo_rl_lite.config.settings import Settings
+from nemo_rl_lite.models.architecture import Architecture
+from nemo_rl_lite.planning.layout import Layout, Padding, pages_for, round_up
+
+GRAPH_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+"""A decode step runs in the smallest graph that holds its rows, so that the long tail of a rollout is cheap."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    model_name: str
+    model: Architecture
+    device: Literal["cpu", "cuda"]
+    device_memory: int
+    """Bytes in all, not bytes free, for one worker."""
+    precision: Literal["float32", "bfloat16"]
+    transformer_engine: bool
+    layout: Layout
+    padding: Padding
+    max_length: int
+    batch_size: int
+    """Samples in one update."""
+    microbatch_tokens: int
+    kv_cache_tokens: int
+    trains: bool = True
+    """False for an evaluation, which needs no gradients and no optimizer."""
+    triton: bool = True
+    """False where Triton cannot build its launchers, for lack of a C compiler."""
+    keeps_cache: bool = False
+    """Whether a GPU has room for the KV cache and the gradients at once, so that neither is freed in each step."""
+
+    @property
+    def kernels(self) -> KernelsConfig:
+        """The fast paths that a GPU may take."""
+        allowed = self.settings.policy.kernels
+        return allowed if self.triton else allowed.without_triton()
+
+    @property
+    def groups_experts_in_engine(self) -> bool:
+        """Whether the routed experts are Transformer Engine's, and not our own."""
+        return self.transformer_engine and self.kernels.grouped_gemm
+
+    @property
+    def replays_routing(self) -> bool:
+        return self.settings.policy.router_replay.enabled
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.settings.policy.megatron_cfg.peft.enabled
+
+    @property
+    def workers_per_node(self) -> int:
+        return self.layout.world_size // self.settings.cluster.num_nodes
+
+    @property
+    def longest_row_tokens(self) -> int:
+        """The longest allowed row, as a microbatch of its own."""
+        return round_up(self.max_length, self.padding.microbatch_multiple)
+
+    @property
+    def largest_microbatch(self) -> int:
+        return max(self.microbatch_tokens, self.longest_row_tokens)
+
+    @property
+    def least_microbatch(self) -> int:
+        return self.largest_microbatch if self.settings.data.pad_to_max_length else 1
+
+    @property
+    def keeps_reference(self) -> bool:
+        return self.settings.algorithm == "grpo" and self.settings.loss_fn.reference_policy_kl_penalty > 0
+
+    @property
+    def frees_gradients(self) -> bool:
+        """While sampling. On CPU, getting the pages back would cost a tenth of a step."""
+        return self.device == "cuda" and not self.keeps_cache
+
+    @property
+    def max_new_tokens(self) -> int:
+        """In one turn; a long prompt may leave less."""
+        return min(self.settings.policy.generation.max_new_tokens or self.max_length, self.max_length - 1)
+
+    @property
+    def head_chunk_tokens(self) -> int:
+        """Tokens whose logits exist at once."""
+        return 4096 if self.device == "cuda" else 256
+
+    @property
+    def prefill_tokens(self) -> int:
+        """In one pass over prompts, unless one prompt is longer. Under PP, smaller passes keep more stages at work."""
+        return self.largest_microbatch // (self.layout.cp * self.layout.pp)
+
+    @property
+    def decode_rows(self) -> int:
+        """The most completions that one TP group samples at once."""
+        return 1024 if self.device == "cuda" else 256
+
+    @property
+    def uses_graphs(self) -> bool:
+        """The plain paths make the host wait, which a graph cannot hold."""
+        kernels = self.kernels
+        never_waits = (
+            kernels.paged_attention and kernels.fused_head and (kernels.grouped_gemm or not self.model.experts)
+        )
+        return self.device == "cuda" and kernels.cuda_graphs and never_waits
+
+    def padded_decode_rows(self, rows: int) -> int:
+        return next(size for size in GRAPH_ROWS if size >= rows) if self.uses_graphs else rows
+
+    @property
+    def decode_steps_per_sync(self) -> int:
+        """Decode steps between two looks at which rows have ended. On a GPU each look waits for it."""
+        return 16 if self.device == "cuda" else 1
+
+    @property
+    def page_table_width(self) -> int:
+        """Pages for the longest row: its own tokens start on a fresh one, and its last burst may overshoot."""
+        return pages_for(self.max_length + self.decode_steps_per_sync) + 1

@@ -1,0 +1,1 @@
+"""All that passes between the driver and the workers. Importing it does not import torch."""

@@ -1,0 +1,123 @@
+"""What unmodified megatron-core 0.21 needs in order to run on CPU over gloo, and to run fast there."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import platform
+import sys
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from megatron.core import optimizer
+from megatron.core.distributed import param_and_grad_buffer as buffers
+from megatron.core.optimizer import clip_grads
+from megatron.core.tensor_parallel import layers
+from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer.moe import moe_utils, token_dispatcher
+
+from nemo_rl_lite.worker.ops.matmul import product
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def install(threads: int, heap_bytes: int) -> None:
+    """Patches this process for good."""
+    torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":
+        _keep_heap(heap_bytes)
+    patches: list[tuple[object, str, object]] = [
+        # Schedules and the optimizer name the CUDA device literally.
+        (torch.cuda, "current_device", lambda: "cpu"),
+        (torch, "tensor", _without_cuda(torch.tensor)),
+        (torch, "zeros", _without_cuda(torch.zeros)),
+        (torch.Tensor, "cuda", lambda self, *args, **kwargs: self),
+        (torch.cuda, "synchronize", lambda *args: None),
+        # DDP and the experts' dispatcher use streams.
+        (torch.cuda, "current_stream", _NoStream),
+        (torch.cuda, "Stream", _NoStream),
+        (torch.cuda, "stream", lambda stream: contextlib.nullcontext()),
+        (token_dispatcher, "maybe_move_tensor_to_cpu", _already_on_cpu),
+        # Recompute saves the CUDA generator. Skipping that is sound, since there is no dropout.
+        (megatron_random, "_get_cuda_rng_state", lambda *args, **kwargs: None),
+        (megatron_random, "_set_cuda_rng_state", lambda *args, **kwargs: None),
+        (torch.Tensor, "type", _cuda_names_for_the_optimizer(torch.Tensor.type)),
+        (layers, "_linear_forward", _linear_forward),
+        (torch.Tensor, "matmul", product),  # as its linear layers' backward pass spells it
+        (buffers, "dist_reduce_scatter_func", _unless_alone(buffers.dist_reduce_scatter_func)),
+        (buffers, "dist_all_gather_func", _unless_alone(buffers.dist_all_gather_func)),
+        (clip_grads, "l2_norm_impl", _l2_norm),
+        # Where Transformer Engine is installed, Megatron takes its kernels for these, whatever the device.
+        (optimizer, "USING_PYTORCH_OPTIMIZER", True),
+        (layers, "HAVE_TE", False),
+        (moe_utils, "te_general_gemm", None),
+    ]
+    for owner, name, replacement in patches:
+        patch.object(owner, name, replacement).start()  # fails if the name is gone
+
+
+def _keep_heap(size: int) -> None:
+    """By default each large tensor is a fresh mapping of small pages, whose faults cost a third of the step."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    if start := libc.malloc(ctypes.c_size_t(size)):  # only addresses: no page exists until it is written to
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
+
+
+def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """DDP's work in place, and for a group of one gloo would still copy the whole buffer three times."""
+
+    def call(whole: torch.Tensor, part: torch.Tensor, group: Any, **options: Any) -> Any:
+        return None if group.size() == 1 else collective(whole, part, group=group, **options)
+
+    return call
+
+
+def _linear_forward(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, _: object) -> torch.Tensor:
+    output = product(inputs, weight.T)
+    return output if bias is None else output + bias
+
+
+def _already_on_cpu(value: Any, as_numpy: bool = False, **_: object) -> Any:
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+
+def _l2_norm(_: int, __: object, lists: list[list[torch.Tensor]], *___: object) -> tuple[torch.Tensor, None]:
+    # torch.norm adds float32 squares in order, which on an embedding's millions loses the third digit.
+    squares = (part.dot(part).item() for tensor in lists[0] for part in tensor.flatten().split(2**18))
+    return torch.tensor([sum(squares) ** 0.5]), None
+
+
+class _NoStream:
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
+    def wait_stream(self, stream: object) -> None: ...
+    def synchronize(self) -> None: ...
+    def record_event(self) -> "_NoStream":
+        return self
+
+
+def _without_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(factory)
+    def build(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
+        return factory(*args, **kwargs)
+
+    return build
+
+
+def _cuda_names_for_the_optimizer(real_type: Callable[..., Any]) -> Callable[..., Any]:
+    """The distributed optimizer compares `param.type()` with "torch.cuda.FloatTensor"."""
+
+    def type_name(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        name = real_type(self, *args, **kwargs)
+        in_optimizer = sys._getframe(1).f_globals["__name__"].startswith("megatron.core.optimizer")
+        return name.replace("torch.", "torch.cuda.") if isinstance(name, str) and in_optimizer else name
+
+    return type_name

@@ -1,0 +1,69 @@
+"""The ranks write the model's files together. Each file has one writer, so any shared file system will do.
+
+torch's `HuggingFaceStorageWriter` would hold a whole file in memory, and write split tensors twice to join them.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from nemo_rl_lite.models import hf_writer
+from nemo_rl_lite.models.architecture import Architecture
+from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.worker.megatron.gather import Gatherer, Held
+from nemo_rl_lite.worker.megatron.weight_map import ShardSpec
+from nemo_rl_lite.worker.megatron.weights import whole_tensors
+
+type Round = dict[int, list[str]]
+"""For each writer, the names that make up its next stored tensor."""
+
+
+def export(
+    plan: Plan, model: Any, weights: list[ShardSpec], adapters: list[ShardSpec], base_model: str, folder: Path
+) -> None:
+    """On all ranks. Adapters are merged into the weights, and also written alone."""
+    rank, alpha = dist.get_rank(), plan.settings.policy.megatron_cfg.peft.alpha
+    gatherer = Gatherer(weights + adapters, model.get_parameter)
+    own = _own_tensors(gatherer, _rounds(plan.model, gatherer.tensors), alpha)
+    parts: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(parts, hf_writer.write_part(plan.model, own, folder, rank))
+    if rank == 0:
+        hf_writer.join_parts(parts, folder)
+    if plan.uses_lora:  # peft reads them from one file
+        alone = {name: tensor.cpu() for name, tensor in whole_tensors(adapters, model.get_parameter)}
+        if rank == 0:
+            hf_writer.write_adapters(plan.model, alone, alpha, base_model, folder)
+
+
+def _own_tensors(gatherer: Gatherer, rounds: list[Round], alpha: float) -> Iterator[tuple[str, Tensor]]:
+    """All writers get their next tensor before any writes, so that they write side by side."""
+    for this_round in rounds:
+        received = {}
+        for writer, names in this_round.items():
+            for name in names:
+                if (whole := gatherer.gather(name, writer)) is not None:
+                    received[name] = whole.cpu()
+        weights = [(name, tensor) for name, tensor in received.items() if not hf_writer.adapted_weight(name)]
+        yield from hf_writer.merged(weights, received, alpha)
+
+
+def _rounds(model: Architecture, tensors: dict[str, Held]) -> list[Round]:
+    """The same on every rank. A stored tensor goes to the holder that has least to write so far."""
+    ingredients = defaultdict(list)
+    for name in sorted(tensors):
+        ingredients[hf_writer.stored_name(model, hf_writer.adapted_weight(name) or name)].append(name)
+    fits_one_file = sum(held.bytes for held in tensors.values()) <= hf_writer.FILE_BYTES
+    bytes_of: Counter[int] = Counter()
+    turns_of: Counter[int] = Counter()
+    rounds: defaultdict[int, Round] = defaultdict(dict)
+    for names in ingredients.values():
+        holders = sorted({holder for name in names for holder in tensors[name].holders})
+        writer = 0 if fits_one_file else min(holders, key=lambda holder: bytes_of[holder])
+        rounds[turns_of[writer]][writer] = names
+        turns_of[writer] += 1
+        bytes_of[writer] += sum(tensors[name].bytes for name in names)
+    return list(rounds.values())

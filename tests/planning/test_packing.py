@@ -1,0 +1,143 @@
+"""Padding, packing and dealing. Holds P1-P3, P5 and P6."""
+
+import numpy as np
+import pytest
+
+from nemo_rl_lite.data.prepare import prepare
+from nemo_rl_lite.driver.microbatching import assign_microbatches
+from nemo_rl_lite.planning.layout import FP8_BLOCKS, Layout, Padding
+from nemo_rl_lite.planning.packing import pack, segment_lengths, to_segments
+from nemo_rl_lite.protocol.types import Sample
+from tests.data.fixtures import assistant, user, write_jsonl
+from tests.jobs import MEGATRON, SFT, plan_for
+from tests.tiny import random_samples, save_tiny_model
+
+
+def row(length):
+    return Sample(np.arange(length), np.arange(length) > 0)
+
+
+def packed_length(samples, padding, cp=1):
+    return sum(len(pack(to_segments(samples), padding, cp, rank).tokens) for rank in range(cp))
+
+
+def random_batch(random):
+    groups = [(random.integers(1, 60), random.integers(1, 30, size=random.integers(1, 6))) for _ in range(3)]
+    return random_samples(random, lone=random.integers(2, 90, size=random.integers(4)), groups=groups)
+
+
+@pytest.mark.parametrize("shape", ["chat", "plain"])
+def test_p1_all_rows_are_padded_to_32_at_cp_16(job, tmp_path, shape):
+    texts = ["1 " * count for count in (1, 7, 18, 30)]
+    rows = [{"messages": [user(text), assistant(text)]} if shape == "chat" else {"text": text} for text in texts]
+    plan = job.plan(SFT, {"data.train.data_path": str(write_jsonl(tmp_path / "rows.jsonl", rows))}, cp=16, length=256)
+    samples = list(map(prepare(plan).train.sample, range(4)))
+    assert plan.padding.divisor == 32
+    for together in (*([sample] for sample in samples), samples):
+        for rank in range(16):
+            chunks = pack(to_segments(together), plan.padding, 16, rank).own.query_lengths
+            assert (32 * chunks[: 2 * len(together) : 2]).tolist() == [
+                -(-(len(one.tokens) - 1) // 32) * 32 for one in together
+            ]
+
+
+@pytest.mark.parametrize(("divisor", "length"), [(1, 32), (2, 32), (6, 48)])
+def test_p2_a_microbatch_is_a_multiple_of_16_and_of_the_divisor(model, divisor, length):
+    assert packed_length([row(8), row(12)], plan_for(model, divisor=divisor).padding) == length
+
+
+def test_p3_padding_may_pass_the_maximum_length(model):
+    batch = pack(to_segments([row(100)]), plan_for(model, divisor=32, length=100).padding)
+    assert len(batch.tokens) == 128 and batch.targets.tolist() == list(range(1, 100))
+
+
+def test_p5_the_packer_counts_padded_lengths():
+    assert sorted(map(len, assign_microbatches([row(10)] * 3, Padding.resolve(Layout(), 16), 40, dp=1)[0])) == [1, 2]
+
+
+def test_p6_each_rank_s_share_is_whole_fp8_blocks():
+    assert packed_length([row(70)], Padding.resolve(Layout(tp=2, sp=True), fp8_recipe="mxfp8")) == 128
+
+
+@pytest.fixture(scope="module")
+def large_model(tmp_path_factory):
+    shape = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 8, "head_dim": 128}
+    return save_tiny_model("qwen3", tmp_path_factory.mktemp("large"), **shape, num_hidden_layers=1)
+
+
+def random_layout(random):
+    tp, cp = int(random.choice([1, 2, 3, 4, 8])), int(random.choice([1, 2, 3, 4, 16]))
+    divisor = int(random.choice([0, 0, 6, 64, 96])) or None
+    return {"tp": tp, "cp": cp, "sp": bool(random.integers(2)), "divisor": divisor, "workers": tp * cp}
+
+
+def test_every_accepted_plan_keeps_megatron_s_and_transformer_engine_s_shape_rules(large_model):
+    from nemo_rl_lite.errors import SettingsError
+
+    random, accepted = np.random.default_rng(0), 0
+    for _ in range(300):
+        layout, recipe = random_layout(random), random.choice([None, *FP8_BLOCKS])
+        fp8 = {f"{MEGATRON}.fp8_cfg.enabled": True, f"{MEGATRON}.fp8_cfg.fp8_recipe": recipe} if recipe else {}
+        try:
+            plan = plan_for(
+                large_model, layout, fp8, device="cuda", dry_run=True, budget=int(random.integers(2**13)) or None
+            )
+        except SettingsError:
+            continue
+        accepted, samples, tp, cp = accepted + 1, random_batch(random), layout["tp"], layout["cp"]
+        shards = tp if layout["sp"] else 1
+        for members in assign_microbatches(samples, plan.padding, plan.microbatch_tokens, 1)[0]:
+            segments = to_segments([samples[index] for index in members])
+            batches = [pack(segments, plan.padding, cp, rank) for rank in range(cp)]
+            [tokens] = {len(batch.tokens) for batch in batches}
+            # megatron.core.utils.get_batch_on_this_cp_rank: 2 x CP equal chunks of each sequence.
+            assert cp == 1 or (batches[0].own.query_lengths[::2] == batches[-1].own.query_lengths[1::2]).all()
+            # megatron.core.tensor_parallel.mappings._split_along_first_dim.
+            assert tokens % shards == 0
+            # transformer_engine.pytorch.utils.assert_dim_for_fp8_exec asks 8 of the rows and 16 of the columns,
+            # and the weight gradient takes the tokens as columns. The block quantizers want whole blocks.
+            assert tokens // shards % {"mxfp8": 32, "blockwise": 128}.get(recipe, 16) == 0
+    assert accepted > 100
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_target_appears_once_and_sees_exactly_its_own_past(seed):
+    random = np.random.default_rng(seed)
+    samples, cp = random_batch(random), int(random.integers(1, 5))
+    batches = [pack(to_segments(samples), Padding.resolve(Layout(cp=cp)), cp, rank) for rank in range(cp)]
+    tokens, found = np.concatenate([batch.tokens for batch in batches]), {}
+    for batch in batches:
+        seen = {query: [] for query in range(len(batch.tokens))}
+        for spans, causal in ((batch.prefix_spans, False), (batch.own, True)):
+            split = (
+                (
+                    np.split(spans.queries, spans.query_lengths.cumsum()),
+                    np.split(spans.keys, spans.key_lengths.cumsum()),
+                )
+                if spans
+                else ([], [])
+            )
+            for queries, keys in zip(*split, strict=True):
+                for back, query in enumerate(queries[::-1]):
+                    seen[query] += tokens[keys[: len(keys) - back * causal]].tolist()
+        for at, target, rank in zip(batch.trained_at, batch.targets, batch.target_indices, strict=True):
+            assert rank not in found and batch.positions[at] == len(seen[at]) - 1
+            found[rank] = [*seen[at], target]
+    assert found == dict(enumerate(one.tokens[: at + 1].tolist() for one in samples for at in np.flatnonzero(one.mask)))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_dealing_keeps_its_invariants(seed):
+    random = np.random.default_rng(seed)
+    samples, dp, budget = random_batch(random), int(random.integers(1, 6)), 16 * int(random.integers(1, 20))
+    padding = Padding.resolve(Layout(), int(random.choice([1, 4, 16])))
+    ranks = assign_microbatches(samples, padding, budget, dp)
+    assert len(ranks) == dp and len(set(map(len, ranks))) == 1
+    microbatches = [members for rank in ranks for members in rank]
+    assert sorted(index for members in microbatches for index in members) == list(range(len(samples)))
+    for members in microbatches:
+        assert len(members) == 1 or packed_length([samples[index] for index in members], padding) <= budget
+
+
+def test_a_group_s_prompt_is_counted_once():
+    assert segment_lengths(random_samples(lone=(), groups=[(100, (4, 6))]), Padding(1, 16)) == [99, 4, 6]
