@@ -1,6 +1,5 @@
 """Mistakes that show against the place where the command runs: its disk, its launcher, its packages."""
 
-import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.errors import ConfigIssue
+from nemo_rl_lite.launch.ray.compat import job_has_working_dir
 
 
 def check_place(settings: Settings) -> Iterator[ConfigIssue]:
@@ -18,8 +18,7 @@ def check_place(settings: Settings) -> Iterator[ConfigIssue]:
         yield ConfigIssue(
             "output_dir", name, f"{existing} is not a folder that can be written to.", "output_dir=outputs/a"
         )
-    ray_job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
-    if ray_job.get("runtime_env", {}).get("working_dir") and folder.is_relative_to(Path.cwd()):
+    if job_has_working_dir() and folder.is_relative_to(Path.cwd()):
         rule = "A Ray job runs in a temporary copy of its working directory, and all that is written there is lost."
         yield ConfigIssue("output_dir", name, rule, "an absolute path that all nodes see, such as output_dir=/shared/a")
     for tracker in ("tensorboard", "wandb", "mlflow"):

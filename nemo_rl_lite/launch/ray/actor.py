@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.experimental.internal_kv import _internal_kv_put
 
 from nemo_rl_lite.errors import RunError, UserError, WorkerError
+from nemo_rl_lite.launch.ray import compat
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.memory import what_to_lower
 
@@ -95,5 +95,5 @@ def _beat(actor: Actor, key: str, main_thread: int) -> None:
             frame.f_trace = last = lambda *_: None
         place = "".join(traceback.format_stack(frame, limit=3))
         del frame
-        _internal_kv_put(key, json.dumps([beats, moves, place]))
+        compat.kv_put(key, json.dumps([beats, moves, place]))
         time.sleep(BEAT_SECONDS)

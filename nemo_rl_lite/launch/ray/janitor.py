@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
-from unittest.mock import patch
 
 LONGEST_TEMP_PATH = 24
 """Ray's sockets lie 80 characters deeper, and a socket's path can have 107."""
@@ -27,13 +26,20 @@ rm -rf -- "$0"
 
 
 class Janitor:
+    """Owns a node's temporary folder. Once its stdin closes, it kills the marked processes and removes the folder."""
+
     def __init__(self) -> None:
         parent = tempfile.gettempdir()
-        short = parent if len(parent.encode()) <= LONGEST_TEMP_PATH else "/tmp"
-        self.folder = Path(tempfile.mkdtemp(prefix="nrl", dir=short))
-        quiet, command = subprocess.DEVNULL, ["sh", "-c", SCRIPT, str(self.folder)]
+        if len(parent.encode()) > LONGEST_TEMP_PATH:
+            parent = "/tmp"
+        self.folder = Path(tempfile.mkdtemp(prefix="nrl", dir=parent))
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True, bufsize=0
+            ["sh", "-c", SCRIPT, str(self.folder)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            bufsize=0,
         )
 
     def __enter__(self) -> Self:
@@ -46,5 +52,15 @@ class Janitor:
     def adopting(self) -> Iterator[None]:
         """The processes started within, and theirs, inherit a mark by which they are known to be ours."""
         # Without SPT_NOENV, setting a process's title overwrites the environment that /proc shows.
-        with patch.dict(os.environ, {MARK: str(self.folder), "SPT_NOENV": "1"}):
+        variables = {MARK: str(self.folder), "SPT_NOENV": "1"}
+        # Only these are put back: another thread may be using the rest of the environment.
+        previous = {name: os.environ.get(name) for name in variables}
+        os.environ.update(variables)
+        try:
             yield
+        finally:
+            for name, value in previous.items():
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import ray
-from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
+from nemo_rl_lite.launch.ray import compat
 from nemo_rl_lite.launch.ray.actor import BEAT_SECONDS, Actor
 from nemo_rl_lite.launch.ray.cluster import RayCluster
 from nemo_rl_lite.planning.plan import Plan
@@ -49,7 +49,7 @@ class RayWorkers:
     def __exit__(self, *_: object) -> None:
         for rank, actor in enumerate(self.actors):
             ray.kill(actor)
-            _internal_kv_del(self._beat_key(rank))
+            compat.kv_delete(self._beat_key(rank))
         remove_placement_group(self.group)
 
     def build(self, model_folder: Path) -> None:
@@ -128,7 +128,7 @@ class RayWorkers:
         )
 
     def _beat(self, rank: int) -> list[Any]:
-        return json.loads(_internal_kv_get(self._beat_key(rank)) or '[0, 0, ""]')
+        return json.loads(compat.kv_get(self._beat_key(rank)) or '[0, 0, ""]')
 
     def _beat_key(self, rank: int) -> str:
         return f"nemo_rl_lite/{self.name}/{rank}"
