@@ -18,7 +18,7 @@ class WorkerError(RunError):
 
 
 class WorkerLost(WorkerError):
-    """One that died or hung, and so takes no more calls."""
+    """A worker died or hung, and so takes no more calls."""
 
 
 class Stopped(RunError):
@@ -26,11 +26,11 @@ class Stopped(RunError):
 
 
 class Saved(Stopped):
-    """One that has made progress, and has a checkpoint of it."""
+    """A stopped run that has made progress, and has a checkpoint of it."""
 
 
 def exit_status(work: Callable[[], object]) -> int:
-    """Runs it, and prints the message if it fails in a way that we know."""
+    """Runs `work` and returns the exit status. Prints the message if it fails in a way that we know."""
     try:
         work()
     except (UserError, RunError) as error:
@@ -44,6 +44,8 @@ def exit_status(work: Callable[[], object]) -> int:
 
 @dataclass(frozen=True)
 class ConfigIssue:
+    """A setting that is wrong: its key and value, the rule that it breaks, and how to mend it."""
+
     key: str
     value: object
     rule: str
@@ -51,6 +53,10 @@ class ConfigIssue:
 
     def __str__(self) -> str:
         return f"{self.key} = {_as_typed(self.value)}\n    {self.rule}\n    Fix: {self.fix}"
+
+
+Mistake = ConfigIssue
+"""A released name, which users' code may import."""
 
 
 class SettingsError(UserError):
@@ -67,6 +73,7 @@ class SettingsError(UserError):
 
 
 def _as_typed(value: object) -> str:
+    """Returns the value as a user would type it, cut short if it is long."""
     if value is None:
         return "null"
     text = str(value).lower() if isinstance(value, bool) else str(value)

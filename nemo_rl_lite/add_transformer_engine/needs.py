@@ -21,9 +21,9 @@ def check() -> None:
     missing = []
     if not shutil.which(shlex.split(compiler())[0]):
         missing.append(f"A C++ compiler: there is no `{compiler()}`. Install g++, or name another in CXX.")
-    if not (header := Path(sysconfig.get_path("include")) / "Python.h").is_file():
+    if not python_header().is_file():
         package = f"python{sysconfig.get_python_version()}-dev"
-        missing.append(f"Python's headers: there is no {header}. On Debian and Ubuntu, install {package}.")
+        missing.append(f"Python's headers: there is no {python_header()}. On Debian and Ubuntu, install {package}.")
     if _release("nvidia-cuda-runtime")[:1] != (13,):
         missing.append(f"A torch with CUDA 13 from pip, as `pip install torch` gives. This is {installed('torch')}.")
     if not installer():
@@ -32,6 +32,11 @@ def check() -> None:
         missing.append(f"The right to write to {sys.prefix}.")
     if missing:
         raise UserError("\n  ".join(["Transformer Engine cannot be built without:", *missing]))
+
+
+def python_header() -> Path:
+    """Returns where this Python's `Python.h` belongs. Triton needs it too, and looks in the same place."""
+    return Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
 
 
 def compiler() -> str:

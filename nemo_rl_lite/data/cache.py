@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.storage import checksums, owned
+from nemo_rl_lite.storage import checksums, manifest
 from nemo_rl_lite.storage.atomic_files import sync
 
 VERSION = 2
@@ -30,16 +30,8 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()[:32]
 
 
-def file_digest(file: Path) -> str:
-    try:
-        with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-    except OSError as error:
-        raise UserError(f"{file} cannot be read: {error.strerror}.") from None
-
-
 def _sums(file: Path, whole: bool) -> dict[str, Any]:
-    return {"probes": owned.stamp(file)} | ({"crc": checksums.of_file(file)} if whole else {})
+    return {"probes": manifest.stamp(file)} | ({"crc": checksums.of_file(file)} if whole else {})
 
 
 class Released(NamedTuple):
@@ -136,7 +128,7 @@ class Cache:
                         f"The files of {what} changed while they were read. Run again once they are complete."
                     )
                 sizes = {file.name: file.stat().st_size for file in draft.iterdir() if file.is_file()}
-                sums = {name: _sums(draft / name, whole=True) for name in owned.names_in(draft)}
+                sums = {name: _sums(draft / name, whole=True) for name in manifest.names_in(draft)}
                 (draft / FACTS).write_text(json.dumps(facts | {"sizes": sizes, "checksums": sums}))
                 sync(*(draft / name for name in (*sizes, FACTS)))
                 draft.rename(entry)
@@ -145,7 +137,7 @@ class Cache:
 
     def _is_sound(self, entry: Path) -> bool:
         """A fast load only probes large files."""
-        facts = owned.json_object(entry / FACTS)
+        facts = manifest.json_object(entry / FACTS)
         try:
             return "sizes" in facts and all(
                 _sums(entry / name, whole=not self.fast).items() <= sums.items()

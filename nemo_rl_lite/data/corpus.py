@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl_lite.data.cache import Cache, Released, file_digest
+from nemo_rl_lite.data.cache import Cache, Released
 from nemo_rl_lite.data.indexed import Sequences
 from nemo_rl_lite.data.rows import Part
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.storage.checksums import file_digest
 
 with warnings.catch_warnings(action="ignore"):  # about GPU libraries, which datasets do not use
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder

@@ -10,7 +10,7 @@ from typing import Any
 from nemo_rl_lite.data import format_1
 from nemo_rl_lite.data.account import Account, account_of, never_met
 from nemo_rl_lite.data.build import Job, build_rows, progress_bar
-from nemo_rl_lite.data.cache import Cache, Released, digest, file_digest
+from nemo_rl_lite.data.cache import Cache, Released, digest
 from nemo_rl_lite.data.checks import check_data
 from nemo_rl_lite.data.encoder import Encoder
 from nemo_rl_lite.data.folders import file_format
@@ -22,6 +22,7 @@ from nemo_rl_lite.data.sources import Role, Source, sources_of
 from nemo_rl_lite.data.tokenizer import Tokenizer, load_tokenizer
 from nemo_rl_lite.errors import SettingsError, UserError
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.storage.checksums import file_digest
 
 _SUFFIXES = re.compile(r"(\.(jsonl?|[ct]sv|txt|parquet|arrow|bin|idx|gz))+$")
 

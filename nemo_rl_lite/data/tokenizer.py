@@ -16,7 +16,7 @@ import tokenizers
 
 from nemo_rl_lite.config.policy import TokenizerConfig
 from nemo_rl_lite.data import tokenizer_files
-from nemo_rl_lite.data.cache import FACTS, Cache, Released, digest, file_digest
+from nemo_rl_lite.data.cache import FACTS, Cache, Released, digest
 from nemo_rl_lite.data.checks import given_template
 from nemo_rl_lite.data.markers import Markers, that_mends_breaks
 from nemo_rl_lite.data.round_trip import PROBES, first_loss
@@ -25,6 +25,7 @@ from nemo_rl_lite.data.template import ChatTemplate
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import hub
 from nemo_rl_lite.replies.reasoning import TAGS
+from nemo_rl_lite.storage.checksums import file_digest
 
 _FILES = ("*token*.*", "vocab.*", "merges.txt", "*.jinja", "*chat_templates/*.jinja", "config.json")
 _EXPORT = "export"

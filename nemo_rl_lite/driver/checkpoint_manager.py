@@ -16,7 +16,7 @@ from nemo_rl_lite.config.settings import CheckpointingConfig
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.errors import RunError, UserError
 from nemo_rl_lite.models import hub
-from nemo_rl_lite.storage import atomic_files, checksums, owned
+from nemo_rl_lite.storage import atomic_files, checksums, manifest
 from nemo_rl_lite.storage.plain import plain
 
 FORMAT = 1
@@ -103,7 +103,7 @@ class CheckpointManager:
         """Returns before the files are written."""
         self.finalize_pending_save(policy, wait=True)
         final = self._free_name(progress.step)
-        draft = atomic_files.draft_of(final)
+        draft = atomic_files.tmp_path_of(final)
         state = {"format": FORMAT, "progress": plain(asdict(progress)), "identity": self.identity}
         state["model_name"] = hub.pinned(policy.plan.model_name)
         with atomic_files.naming(draft):
@@ -150,11 +150,11 @@ class CheckpointManager:
     def recover(self) -> None:
         """A draft that was sealed is whole, and lacks only its name. Any other goes."""
         with atomic_files.naming(self.folder):
-            for draft in self.folder.glob(f".step_*{atomic_files.DRAFT}"):
-                named = draft.with_name(draft.name[1:].removesuffix(atomic_files.DRAFT))
-                if NAME.fullmatch(named.name) and not draft.is_symlink() and owned.is_ours(draft):
+            for draft in self.folder.glob(f".step_*{atomic_files.TMP_SUFFIX}"):
+                named = draft.with_name(draft.name[1:].removesuffix(atomic_files.TMP_SUFFIX))
+                if NAME.fullmatch(named.name) and not draft.is_symlink() and manifest.is_ours(draft):
                     draft.rename(self._free_name(step_of(named)))
-            atomic_files.remove_drafts(self.folder, "step_*[0-9]")
+            atomic_files.remove_leftovers(self.folder, "step_*[0-9]")
 
     def prune(self) -> None:
         present = self.complete()
@@ -170,7 +170,7 @@ class CheckpointManager:
         """From the first file of the newest checkpoint to its last."""
         with suppress(IndexError, OSError):
             newest = self.complete()[-1]
-            return max(0.0, (newest / owned.SEAL).stat().st_mtime - (newest / STATE).stat().st_mtime)
+            return max(0.0, (newest / manifest.CHECKSUMS).stat().st_mtime - (newest / STATE).stat().st_mtime)
         return None
 
     def _try_to_remove(self, checkpoint: Path) -> str | None:
@@ -178,7 +178,7 @@ class CheckpointManager:
         if checkpoint.is_symlink():
             return "it is a link"
         try:
-            if others := owned.strangers(checkpoint):
+            if others := manifest.foreign_files(checkpoint):
                 return f"it holds {others[0]}, which the run did not write"
             atomic_files.remove(checkpoint)
         except OSError as error:
@@ -194,7 +194,7 @@ class CheckpointManager:
         return next(name for name in names if not os.path.lexists(name))
 
     def _badness(self, checkpoint: Path) -> float:
-        metrics = owned.json_object(checkpoint / STATE).get("progress", {}).get("metrics", {})
+        metrics = manifest.json_object(checkpoint / STATE).get("progress", {}).get("metrics", {})
         value = metrics.get(self.settings.metric_name)
         if value is None or math.isnan(value):
             return math.inf
@@ -203,4 +203,4 @@ class CheckpointManager:
 
 def _is_checkpoint(path: Path) -> bool:
     """Sound or damaged."""
-    return any((path / name).exists() for name in (STATE, owned.SEAL, owned.FIRST_SHARD))
+    return any((path / name).exists() for name in (STATE, manifest.CHECKSUMS, manifest.FIRST_SHARD))

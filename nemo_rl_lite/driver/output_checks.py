@@ -7,7 +7,7 @@ from nemo_rl_lite.driver.policy import refuse_starting_model
 from nemo_rl_lite.driver.tracking import lines, report
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.storage import atomic_files, owned
+from nemo_rl_lite.storage import atomic_files, manifest
 
 OF_THE_PLAN = ("plan.json", "config.yaml", "preview.jsonl")
 OF_THE_RUN = ("run.json", lines.METRICS, lines.SAMPLES)
@@ -17,7 +17,7 @@ OTHERS = (report.NAME, "wandb_run.json", "mlflow_run.json", "hf")
 
 def check_files(folder: Path) -> None:
     for names, key in ((OF_THE_PLAN, "steps"), (OF_THE_RUN, "identity")):
-        is_ours = {"format", key} <= owned.json_object(folder / names[0]).keys()
+        is_ours = {"format", key} <= manifest.json_object(folder / names[0]).keys()
         for file in (folder / name for name in names):
             if os.path.lexists(file) and not (is_ours and file.is_file()):
                 raise UserError(f"{file} is in the way: no run wrote it. Move it, or set another output_dir.")
@@ -27,5 +27,5 @@ def check_files(folder: Path) -> None:
 def check_export(plan: Plan, folder: Path, has_started: bool) -> None:
     refuse_starting_model(plan, folder)
     atomic_files.check_room(folder)
-    if not has_started and owned.is_ours(folder):
+    if not has_started and manifest.is_ours(folder):
         raise UserError(f"{folder} is in the way: this run did not write it. Move it, or set another output_dir.")

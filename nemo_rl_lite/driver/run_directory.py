@@ -55,7 +55,7 @@ class RunDirectory:
             ) from None
         with held:
             with atomic_files.naming(self.folder):
-                atomic_files.remove_drafts(
+                atomic_files.remove_leftovers(
                     self.folder, *output_checks.OF_THE_PLAN, *output_checks.OF_THE_RUN, *output_checks.OTHERS
                 )
                 atomic_files.recover((self.folder / "hf").resolve())

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from nemo_rl_lite.models import hub
-from nemo_rl_lite.storage.owned import probes
+from nemo_rl_lite.storage.manifest import probes
 
 
 def model_fingerprint(folder: Path) -> str:

@@ -4,13 +4,13 @@ import os
 import re
 import shutil
 import subprocess
-import sysconfig
 from dataclasses import dataclass
 from importlib.util import find_spec
 from math import lcm
 from pathlib import Path
 from typing import Literal
 
+from nemo_rl_lite.add_transformer_engine.needs import python_header
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.errors import ConfigIssue, UserError
 from nemo_rl_lite.preflight.host_checks import allocated_nodes
@@ -103,7 +103,7 @@ def missing_for_triton() -> str | None:
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         return f"a C compiler ({' or '.join(compilers)})"
-    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").is_file():
+    if not python_header().is_file():
         return "Python's headers (python3-dev)"
     return None
 

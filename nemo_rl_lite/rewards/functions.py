@@ -1,6 +1,5 @@
 """Finds the function that an entry of `env.rewards` or `env.tools` names."""
 
-import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -13,6 +12,7 @@ from typing import Any
 
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.rewards import exact_match_reward, format_reward, length_reward, math_reward
+from nemo_rl_lite.storage.checksums import file_digest
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "math": math_reward,
@@ -47,7 +47,7 @@ def short_name(name: str) -> str:
 def digests(names: Iterable[str]) -> dict[str, str]:
     """Of the file that each of the user's own functions is named in."""
     sources = {name: _import(name.rpartition(":")[0]).__file__ for name in names if name not in BUILT_IN}
-    return {name: hashlib.sha256(Path(file).read_bytes()).hexdigest()[:32] for name, file in sources.items() if file}
+    return {name: file_digest(Path(file))[:32] for name, file in sources.items() if file}
 
 
 def check_columns(name: str, reward: Callable[..., Any], columns: Collection[str]) -> None:

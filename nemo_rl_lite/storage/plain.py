@@ -6,7 +6,7 @@ from typing import Any
 
 
 def plain(value: Any) -> Any:
-    """A number that is not finite becomes None, an array a list, a key a string, and anything unknown its text."""
+    """Returns the value with None for non-finite numbers, lists for arrays, and text for keys and unknown types."""
     if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and numbers
         value = value.tolist()
     if isinstance(value, Mapping):

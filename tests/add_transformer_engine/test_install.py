@@ -41,7 +41,7 @@ def versions(uv, tmp_path, monkeypatch):
     extra = [f"{name}; extra == 'cuda'" for name in PROJECT["project"]["optional-dependencies"]["cuda"]]
     (tmp_path / "Python.h").touch()
     monkeypatch.setenv("CXX", "true")
-    monkeypatch.setattr(needs.sysconfig, "get_path", lambda name: str(tmp_path))
+    monkeypatch.setattr(needs.sysconfig, "get_path", lambda *_: str(tmp_path))
     monkeypatch.setattr(needs, "requires", lambda name: ["torch>=2.11", "wandb; extra == 'wandb'", *extra])
     monkeypatch.setattr(needs, "installed", versions.get)
     monkeypatch.setattr(stamp, "installed", versions.get)

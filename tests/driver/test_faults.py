@@ -12,7 +12,7 @@ import torch
 
 from nemo_rl_lite.driver.run import run
 from nemo_rl_lite.errors import RunError, UserError
-from nemo_rl_lite.storage import checksums, owned
+from nemo_rl_lite.storage import checksums, manifest
 from tests import faults
 from tests.faults import KINDS, MINE, Fault, Killed
 from tests.jobs import SFT
@@ -66,9 +66,9 @@ class Trial:
         assert [file.read_text() for file in self.mine.iterdir()] == [MINE]
         theirs = [path for path in folder.rglob("*") if path.is_symlink() or _holds_mine(path)]
         assert len(theirs) == len(USERS) + len(fault.planted), theirs
-        whole = [path for path in folder.glob("checkpoints/step_*") if (path / owned.SEAL).exists()]
+        whole = [path for path in folder.glob("checkpoints/step_*") if (path / manifest.CHECKSUMS).exists()]
         assert whole and not any(map(checksums.first_damaged, whole))
-        assert any(owned.is_ours(path) for path in folder.glob("*hf*") if not path.name.endswith(".draft"))
+        assert any(manifest.is_ours(path) for path in folder.glob("*hf*") if not path.name.endswith(".draft"))
 
     def recover(self, fault):
         """Once the user has moved what is in the way, the same command ends well and leaves nothing behind."""

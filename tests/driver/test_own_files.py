@@ -9,7 +9,7 @@ import torch
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.driver.run import run
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.storage import atomic_files, owned
+from nemo_rl_lite.storage import atomic_files, manifest
 from tests.driver.test_resume import EVERY_STEP, stop_after
 from tests.jobs import SFT, Job, assert_same_run, plan_for
 from tests.ranks import policy_for
@@ -88,7 +88,7 @@ def test_w1_files_added_to_a_run_s_folders_stay(done, longer_run, capsys):
 
 
 def test_an_export_of_format_1_has_no_manifest_and_is_known_all_the_same(done, longer_run):
-    (done.folder / "hf" / owned.MANIFEST).unlink()
+    (done.folder / "hf" / manifest.MANIFEST).unlink()
     (done.folder / "hf/README.md").write_text("mine")
     assert_same_run(done.run(LONGER), longer_run, tolerance=0)
     assert contents(done.folder / "hf") == contents(longer_run.folder / "hf") | {"README.md": b"mine"}
@@ -109,7 +109,7 @@ def test_w1_the_api_replaces_only_its_own(finished_run, tmp_path):
             write(folder := tmp_path / write.__name__)
             (folder / "notes.txt").write_text("mine")
             write(folder)
-            assert owned.strangers(folder) == ["notes.txt"]
+            assert manifest.foreign_files(folder) == ["notes.txt"]
         policy.load(tmp_path / "save")
 
 
@@ -127,7 +127,7 @@ def test_w5_links_are_followed_and_never_pruned(done, longer_run, tmp_path):
 
 def test_a_draft_s_name_that_is_a_link_is_not_written_through(tmp_path):
     (mine := tmp_path / "mine").write_text("mine")
-    atomic_files.draft_of(file := tmp_path / "run.json").symlink_to(mine)
+    atomic_files.tmp_path_of(file := tmp_path / "run.json").symlink_to(mine)
     atomic_files.write_text(file, "ours")
     assert contents(tmp_path) == {"mine": b"mine", "run.json": b"ours"}
 

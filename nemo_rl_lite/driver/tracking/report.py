@@ -12,7 +12,7 @@ import numpy as np
 
 from nemo_rl_lite.driver.tracking import lines
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.storage import atomic_files, owned
+from nemo_rl_lite.storage import atomic_files, manifest
 from nemo_rl_lite.storage.plain import plain
 
 NAME = "report.html"
@@ -51,7 +51,7 @@ def first_and_last(samples: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def check_room(file: Path) -> None:
-    if os.path.lexists(file) and not (file.is_file() and SIGNATURE in next(owned.probes(file), b"")):
+    if os.path.lexists(file) and not (file.is_file() and SIGNATURE in next(manifest.probes(file), b"")):
         raise UserError(f"{file} is in the way: no run wrote it. Move it, or set another output_dir.")
 
 

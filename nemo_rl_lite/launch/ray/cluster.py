@@ -61,6 +61,14 @@ def joined(address: str, node_ip: str, workers: int, device: str) -> Iterator[No
             compat.stop_worker_node(node)
 
 
+def count_devices(plan: Plan) -> int:
+    """Returns the cluster's number of GPUs, or of CPUs if the plan runs on those."""
+    with connected(plan):
+        import ray
+
+        return int(ray.cluster_resources().get("GPU" if plan.device == "cuda" else "CPU", 0))
+
+
 @contextmanager
 def _starting_node(janitor: Janitor) -> Iterator[None]:
     """A Ray node started within reaches nothing outside the cluster, and is the janitor's to clean up."""

@@ -12,7 +12,7 @@ import nemo_rl_lite
 from nemo_rl_lite.driver.stop_requests import StopRequests
 from nemo_rl_lite.driver.tracking.console import say
 from nemo_rl_lite.launch import job
-from nemo_rl_lite.launch.ray.cluster import connected
+from nemo_rl_lite.launch.ray.cluster import count_devices
 from nemo_rl_lite.launch.slurm import submit
 from nemo_rl_lite.launch.slurm.script import log_of
 from nemo_rl_lite.planning.plan import Plan
@@ -68,10 +68,7 @@ def _slots(plan: Plan) -> list[str]:
         return list(local_gpus()) if plan.device == "cuda" else [str(core) for core in sorted(os.sched_getaffinity(0))]
     if plan.settings.cluster.launcher == "slurm":
         return ["the allocation"]
-    with connected(plan):
-        import ray
-
-        return ["on Ray"] * max(1, int(ray.cluster_resources().get("GPU" if plan.device == "cuda" else "CPU", 0)))
+    return ["on Ray"] * max(1, count_devices(plan))
 
 
 def _needs(plan: Plan, total: int, points: int) -> int:
