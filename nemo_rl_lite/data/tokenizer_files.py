@@ -36,17 +36,6 @@ def _names_own_code(folder: Path) -> bool:
     return "AutoTokenizer" in classes if isinstance(classes, dict) else bool(classes)
 
 
-def _aliased_config(folder: Path) -> Any:
-    """For a type that it does not know, transformers takes a generic config, which fails on scaled RoPE."""
-    from transformers import CONFIG_MAPPING
-
-    file = folder / "config.json"
-    if not file.is_file() or json.loads(file.read_bytes()).get("model_type") not in families.ALIASES:
-        return None
-    config = families.read_config(file)
-    return CONFIG_MAPPING[config["model_type"]].from_dict(config)
-
-
 def auto_tokenizer(name: str, folder: Path) -> Any:
     from transformers import AutoTokenizer, logging
 
@@ -56,7 +45,8 @@ def auto_tokenizer(name: str, folder: Path) -> Any:
     if _names_own_code(folder) and not (folder / "tokenizer.json").is_file():
         raise UserError(f"The tokenizer of {name} is defined by code in its repository, which is never run here. {fix}")
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, config=_aliased_config(folder), trust_remote_code=False)
+        config = families.config_for_tokenizer(folder / "config.json")
+        loaded = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     except Exception as error:  # `tokenizers` raises plain exceptions
         raise UserError(
             f"The tokenizer of {name} cannot be loaded: {' '.join(str(error).split()):.300} {fix}"

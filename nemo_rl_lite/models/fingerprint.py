@@ -9,8 +9,9 @@ from nemo_rl_lite.storage.manifest import probes
 
 
 def model_fingerprint(folder: Path) -> str:
-    """Of the config and of evenly spaced probes of the weights: any training changes those, and they take no time."""
-    digest = hashlib.sha256(json.dumps(json.loads((folder / "config.json").read_bytes()), sort_keys=True).encode())
+    """Returns a hash of the config and of probes of the weights, which read quickly and change with any training."""
+    config = json.loads((folder / "config.json").read_bytes())
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
     for path in hub.weight_files(folder):
         digest.update(b"".join(probes(path)))
     return digest.hexdigest()[:32]

@@ -10,17 +10,19 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.models import hub
+from nemo_rl_lite.models import hub, stacked_experts
 from nemo_rl_lite.models.architecture import Architecture
-from nemo_rl_lite.models.families import gpt_oss
 
 FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 """The values of E2M1's three low bits. The fourth is the sign."""
 
 
 class HFWeightReader:
+    """Reads the safetensors files in a folder, which stay open until `stack` closes."""
+
     def __init__(self, model: Architecture, folder: Path, stack: ExitStack) -> None:
-        self.model, self.folder = model, folder
+        self.model = model
+        self.folder = folder
         self.files: dict[str, Any] = {}
         for path in hub.weight_files(folder):
             try:
@@ -30,15 +32,10 @@ class HFWeightReader:
             self.files |= dict.fromkeys(file.keys(), file)
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Any:
-        """A tensor or, where it is stored plainly, a lazy slice of one."""
-        if place := self._stacked_place(name):
-            stored, expert, outputs = place
-            source = (
-                self._from_mxfp4(stored, expert)
-                if f"{stored}_blocks" in self.files
-                else self._slice(stored)[expert].t()
-            )
-            source = source[outputs]
+        """Returns a tensor or, where it is stored plainly, a lazy slice of one. Checks its `shape` if given."""
+        location = stacked_experts.locate(self.model, name)
+        if location:
+            source = self._expert_of(location.stored_name, location.expert)[location.outputs]
         else:
             source = self._slice(name)
             if not source.get_dtype().startswith(("F16", "F32", "F64", "BF16")):
@@ -49,46 +46,51 @@ class HFWeightReader:
         return source
 
     def check_none_is_left_over(self, names: set[str]) -> None:
-        known = {place[0] if (place := self._stacked_place(name)) else name for name in names}
+        """Refuses files that hold a weight which is not among `names`."""
+        known = {stacked_experts.stored_name(self.model, name) for name in names}
         for name in self._stored_names():
             if name not in known and name != "lm_head.weight":
                 raise UserError(f"The weights in {self.folder} hold {name}, for which config.json has no place.")
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """All of the model's, with plain numbers and with each expert's apart."""
-        experts = self.model.experts
+        """Yields all of the model's tensors, dequantised and with each expert's apart."""
         for stored in self._stored_names():
-            names = gpt_oss.unstacked_names(stored, experts.count) if experts and self.model.family == "gpt_oss" else []
-            yield from ((name, self.read(name)[:]) for name in names or [stored])
+            for name in stacked_experts.unstacked_names(self.model, stored):
+                yield name, self.read(name)[:]
 
     def _stored_names(self) -> list[str]:
-        """A quantised tensor once, and none that is no weight of the model."""
-        further_tokens = f"model.layers.{self.model.layers}." if self.model.latent else ()  # it predicts those
-        used = [name for name in self.files if not name.endswith("inv_freq") and not name.startswith(further_tokens)]
-        plain = (name.removesuffix("_scale_inv").removesuffix("_blocks").removesuffix("_scales") for name in used)
-        return list(dict.fromkeys(plain))
-
-    def _stacked_place(self, name: str) -> tuple[str, int, slice] | None:
-        return gpt_oss.stacked_place(name) if self.model.family == "gpt_oss" else None
+        """Returns the names of the model's weights in the files. A quantised one comes once, without its scales."""
+        names = [name for name in self.files if not name.endswith("inv_freq")]
+        if self.model.stores_mtp_layer:
+            names = [name for name in names if not name.startswith(f"model.layers.{self.model.layers}.")]
+        stems = (name.removesuffix("_scale_inv").removesuffix("_blocks").removesuffix("_scales") for name in names)
+        return list(dict.fromkeys(stems))
 
     def _slice(self, name: str) -> Any:
         if name not in self.files:
             raise UserError(f"The weights in {self.folder} have no {name}.")
         return self.files[name].get_slice(name)
 
+    def _expert_of(self, stacked_name: str, expert: int) -> Tensor:
+        """Returns one expert's part of a stacked tensor, with its outputs first."""
+        if f"{stacked_name}_blocks" in self.files:
+            return self._from_mxfp4(stacked_name, expert)
+        return self._slice(stacked_name)[expert].t()
+
     def _from_block_fp8(self, name: str) -> Tensor:
         if not self.model.fp8_block:
             raise UserError(f"{name} in {self.folder} is quantised, and config.json does not say how.")
-        weight, scales = self._slice(name)[:].float(), self._slice(f"{name}_scale_inv")[:].float()
+        weight = self._slice(name)[:].float()
+        scales = self._slice(f"{name}_scale_inv")[:].float()
         height, width = self.model.fp8_block
-        for rows, scale in zip(weight.split(height), scales, strict=True):
-            rows *= scale.repeat_interleave(width)[: weight.shape[1]]
+        for band, band_scales in zip(weight.split(height), scales, strict=True):
+            band *= band_scales.repeat_interleave(width)[: weight.shape[1]]
         return weight
 
     def _from_mxfp4(self, name: str, expert: int) -> Tensor:
-        """Each byte holds two numbers, the low half first, and each 32 share a power of two."""
-        pairs, exponents = self._slice(f"{name}_blocks")[expert], self._slice(f"{name}_scales")[expert]
-        values = torch.tensor([*FP4, *(-value for value in FP4)])[
-            torch.stack([pairs & 15, pairs >> 4], -1).flatten(2).int()
-        ]
-        return values.ldexp(exponents.int()[..., None] - 127).flatten(1)
+        """Dequantises one expert. Each byte holds two numbers, the low half first, and each 32 share a power of two."""
+        packed = self._slice(f"{name}_blocks")[expert]
+        exponents = self._slice(f"{name}_scales")[expert].int() - 127
+        codes = torch.stack([packed & 15, packed >> 4], -1).flatten(2).int()
+        table = torch.tensor([*FP4, *(-value for value in FP4)])
+        return table[codes].ldexp(exponents[..., None]).flatten(1)

@@ -11,12 +11,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from nemo_rl_lite.errors import RunError
-from nemo_rl_lite.models import hub
-from nemo_rl_lite.models.architecture import Architecture
-from nemo_rl_lite.models.families import gpt_oss
+from nemo_rl_lite.models import hub, stacked_experts
+from nemo_rl_lite.models.architecture import Architecture, Experts
 from nemo_rl_lite.storage.atomic_files import naming
 
-FILE_BYTES, FILE_TENSORS, HEADER_BYTES = 5 * 2**30, 600, 2**17 - 8
+FILE_BYTES = 5 * 2**30
+FILE_TENSORS = 600
+"""A file ends at either limit. This one keeps its header within `HEADER_BYTES`."""
+HEADER_BYTES = 2**17 - 8
 DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 type Tensors = Iterable[tuple[str, Tensor]]
 type Part = dict[str, dict[str, int]]
@@ -29,15 +31,16 @@ def write_weights(model: Architecture, tensors: Tensors, folder: Path) -> None:
 
 
 def write_part(model: Architecture, tensors: Tensors, folder: Path, writer: int) -> Part:
-    """Tensors that have the same `stored_name` must go to the same writer."""
-    if model.family == "gpt_oss" and model.experts:
-        tensors = gpt_oss.stacked(tensors, model.experts.count)
+    """Writes one writer's files. Tensors with the same `stacked_experts.stored_name` must go to the same writer."""
+    remaining = stacked_experts.as_stored(model, tensors)
     part: Part = {}
-    rest = iter(tensors)
-    while sizes := _write_file(rest, file := folder / f"part-{writer}-{len(part)}"):
+    while True:
+        file = folder / f"part-{writer}-{len(part)}"
+        sizes = _write_file(remaining, file)
+        if not sizes:
+            file.unlink()
+            return part
         part[file.name] = sizes
-    file.unlink()
-    return part
 
 
 def join_parts(parts: Iterable[Part], folder: Path) -> None:
@@ -56,35 +59,31 @@ def join_parts(parts: Iterable[Part], folder: Path) -> None:
         (folder / hub.WEIGHTS_INDEX).write_text(json.dumps(index, indent=2))
 
 
-def stored_name(model: Architecture, name: str) -> str:
-    """Of the tensor in the files that holds this one."""
-    place = gpt_oss.stacked_place(name) if model.family == "gpt_oss" else None
-    return place[0] if place else name
-
-
 def adapter_name(weight: str, side: str) -> str:
-    """`peft`'s name for side A or B of the adapter of a weight."""
+    """Returns `peft`'s name for side A or B of the adapter of a weight."""
     return f"base_model.model.{weight.removesuffix('.weight')}.lora_{side}.weight"
 
 
 def adapted_weight(name: str) -> str | None:
-    """The inverse of `adapter_name`. None for a tensor that is no adapter's."""
+    """Returns the name of the weight that an adapter's tensor belongs to, and None for any other tensor."""
     match = _ADAPTER.fullmatch(name)
     return f"{match[1]}.weight" if match else None
 
 
 def merged(base: Tensors, adapters: Mapping[str, Tensor], alpha: float) -> Iterator[tuple[str, Tensor]]:
+    """Yields each base weight with its adapter, if it has one, added in."""
     for name, weight in base:
-        if (down := adapters.get(adapter_name(name, "A"))) is not None:
-            change = adapters[adapter_name(name, "B")].float() @ down.float()
-            weight = weight.float().add(change, alpha=alpha / len(down)).to(weight.dtype)
+        lora_a = adapters.get(adapter_name(name, "A"))
+        if lora_a is not None:
+            change = adapters[adapter_name(name, "B")].float() @ lora_a.float()
+            weight = weight.float().add(change, alpha=alpha / len(lora_a)).to(weight.dtype)
         yield name, weight
 
 
 def write_adapted(
     model: Architecture, base: Tensors, adapters: Mapping[str, Tensor], alpha: float, model_name: str, folder: Path
 ) -> None:
-    """The merged model, with the adapters alone in `adapter/`."""
+    """Writes the merged model, with the adapters alone in `adapter/`."""
     write_weights(model, merged(base, adapters, alpha), folder)
     write_adapters(model, adapters, alpha, model_name, folder)
 
@@ -92,22 +91,21 @@ def write_adapted(
 def write_adapters(
     model: Architecture, adapters: Mapping[str, Tensor], alpha: float, model_name: str, folder: Path
 ) -> None:
-    rank = min(len(tensor) for name, tensor in adapters.items() if "lora_A" in name)
+    """Writes `adapter/` as `peft` loads it."""
+    lora_rank = min(len(tensor) for name, tensor in adapters.items() if "lora_A" in name)
     targets: dict[str, object] = {}
-    if model.family == "gpt_oss" and model.experts:
-        adapters = _with_stacked_experts(adapters, model.experts.layers, model.experts.count)
+    if model.experts and model.experts.stacked:
+        adapters = _with_stacked_experts(adapters, model.experts)
         targets = {
             "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
-            "rank_pattern": {"gate_up_proj": 2 * rank},
+            "rank_pattern": {"gate_up_proj": 2 * lora_rank},
             "alpha_pattern": {"gate_up_proj": 2 * alpha},
         }
     modules = {name.split(".")[-3] for name in adapters} - {"experts", "base_layer"}
     (folder / "adapter").mkdir()
+    file = folder / "adapter/adapter_model.safetensors"
     try:
-        save_file(
-            {name: tensor.cpu() for name, tensor in adapters.items()},
-            file := folder / "adapter/adapter_model.safetensors",
-        )
+        save_file({name: tensor.cpu() for name, tensor in adapters.items()}, file)
     except SafetensorError as error:
         raise RunError(f"Could not write the adapters to {folder}: {error}") from None
     file.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
@@ -117,7 +115,7 @@ def write_adapters(
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": repository,
         "revision": revision,
-        "r": rank,
+        "r": lora_rank,
         "lora_alpha": alpha,
         "target_modules": sorted(modules),
         **targets,
@@ -125,25 +123,30 @@ def write_adapters(
     (folder / "adapter/adapter_config.json").write_text(json.dumps(config, indent=2))
 
 
-def _with_stacked_experts(adapters: Mapping[str, Tensor], layers: Iterable[int], count: int) -> dict[str, Tensor]:
-    """As `peft` holds the adapters of gpt-oss's stacked experts: gate's and up's make one of twice the rank."""
+def _with_stacked_experts(adapters: Mapping[str, Tensor], experts: Experts) -> dict[str, Tensor]:
+    """Returns the adapters as `peft` holds those of stacked experts: gate's and up's make one of twice the rank."""
     result = dict(adapters)
-    for layer in layers:
-        experts = f"model.layers.{layer}.mlp.experts"
 
-        def take(part: str, side: str, experts: str = experts) -> Tensor:
-            names = (adapter_name(f"{experts}.{expert}.{part}_proj.weight", side) for expert in range(count))
-            return torch.stack([result.pop(name) for name in names])
+    def pop_stack(module: str, projection: str, side: str) -> Tensor:
+        weights = (f"{module}.{expert}.{projection}_proj.weight" for expert in range(experts.count))
+        return torch.stack([result.pop(adapter_name(weight, side)) for weight in weights])
 
-        gate, up = take("gate", "B"), take("up", "B")
-        gate, up = torch.cat([gate, torch.zeros_like(up)], 2), torch.cat([torch.zeros_like(gate), up], 2)
-        interleaved = torch.stack([gate, up], 2).flatten(1, 2)
-        for module, side_a, side_b in (
-            (f"{experts}.base_layer", torch.cat([take("gate", "A"), take("up", "A")], 1), interleaved),
-            (experts, take("down", "A"), take("down", "B")),
-        ):
-            result[adapter_name(module, "A")] = side_a.flatten(0, 1)
-            result[adapter_name(module, "B")] = side_b.permute(1, 2, 0).flatten(1).contiguous()
+    def put(module: str, lora_a: Tensor, lora_b: Tensor) -> None:
+        """Stores an adapter, given as [experts, LoRA rank, inputs] and [experts, outputs, LoRA rank]."""
+        result[adapter_name(module, "A")] = lora_a.flatten(0, 1)
+        result[adapter_name(module, "B")] = lora_b.permute(1, 2, 0).flatten(1).contiguous()
+
+    for layer in experts.layers:
+        module = f"model.layers.{layer}.mlp.experts"
+        gate_up_a = torch.cat([pop_stack(module, "gate", "A"), pop_stack(module, "up", "A")], 1)
+        gate_b = pop_stack(module, "gate", "B")
+        up_b = pop_stack(module, "up", "B")
+        # Each reads only its own half of the doubled rank, and their outputs interleave.
+        padded_gate_b = torch.cat([gate_b, torch.zeros_like(up_b)], 2)
+        padded_up_b = torch.cat([torch.zeros_like(gate_b), up_b], 2)
+        gate_up_b = torch.stack([padded_gate_b, padded_up_b], 2).flatten(1, 2)
+        put(f"{module}.base_layer", gate_up_a, gate_up_b)
+        put(module, pop_stack(module, "down", "A"), pop_stack(module, "down", "B"))
     return result
 
 
@@ -153,12 +156,14 @@ def _write_file(tensors: Tensors, file: Path) -> dict[str, int]:
     `safetensors` would need them all at once. Its format lets the header be padded, so that is filled in last.
     """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    sizes, end = {}, 0
+    sizes = {}
+    end = 0
     with naming(file.parent), file.open("wb") as stream:
         stream.seek(8 + HEADER_BYTES)
         for name, tensor in tensors:
             sizes[name] = stream.write(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-            offsets = [end, end := end + sizes[name]]
+            offsets = [end, end + sizes[name]]
+            end += sizes[name]
             header[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
             if end >= FILE_BYTES or len(sizes) == FILE_TENSORS:
                 break

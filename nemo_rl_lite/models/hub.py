@@ -16,11 +16,12 @@ from pathlib import Path
 
 from nemo_rl_lite.errors import UserError
 
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
-LANDMARKS = ("config.json", "tokenizer_config.json", "tokenizer.json")
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+MARKER_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json")
 """Every model and every tokenizer has one of these."""
 SMALL_FILES = (
-    *LANDMARKS,
+    *MARKER_FILES,
     "generation_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -41,7 +42,8 @@ class _Snapshot:
     """One commit of a repository, in the hub client's cache."""
 
     name: str
-    landmark: Path
+    marker_file: Path
+    """The cached one of `MARKER_FILES` by which the commit was found."""
     absent: set[str] = field(default_factory=set)
 
     @property
@@ -50,7 +52,7 @@ class _Snapshot:
 
     @property
     def folder(self) -> Path:
-        return self.landmark.parent
+        return self.marker_file.parent
 
     @property
     def commit(self) -> str:
@@ -63,14 +65,14 @@ class _Snapshot:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         try:
-            get_hf_file_metadata(hf_hub_url(self.repository, self.landmark.name, revision=self.commit))
+            get_hf_file_metadata(hf_hub_url(self.repository, self.marker_file.name, revision=self.commit))
         except (OSError, httpx.HTTPError) as error:
             return " ".join(str(error).split()) or type(error).__name__
         return None
 
     @cached_property
     def templates(self) -> list[str]:
-        """Further chat templates may have any name, so only a hub that lists its files can give them."""
+        """The files of further chat templates. They may have any name, so only a hub that lists files gives them."""
         from huggingface_hub import errors, list_repo_tree
 
         if self.outage:
@@ -83,7 +85,7 @@ class _Snapshot:
         return [entry.path for entry in entries if entry.path.endswith(".jinja")]
 
     def fetch(self, files: Iterable[str]) -> None:
-        """Those that the commit has."""
+        """Downloads those of the files that the commit has and the cache lacks."""
         missing = [file for file in files if not (self.folder / file).is_file() and file not in self.absent]
         if not missing or self.outage:
             return
@@ -103,7 +105,7 @@ _snapshots: dict[str, _Snapshot] = {}
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
-    """The repository and the revision of a hub id. A folder's name may hold an `@` of its own."""
+    """Returns the repository and the revision of a hub id. A folder's name may hold an `@` of its own."""
     if "@" not in name or Path(name).is_dir():
         return name, None
     repository, _, revision = name.partition("@")
@@ -111,7 +113,7 @@ def split_revision(name: str) -> tuple[str, str | None]:
 
 
 def pinned(name: str) -> str:
-    """A name that gives the same files later and in any working folder."""
+    """Returns a name that gives the same files later and in any working folder."""
     if Path(name).is_dir():
         return str(Path(name).absolute())
     snapshot = _snapshot(name)
@@ -119,7 +121,7 @@ def pinned(name: str) -> str:
 
 
 def commits(names: Iterable[str | None]) -> dict[str, str]:
-    """Of those that are hub ids."""
+    """Returns the commit of each name that is a hub id."""
     return {name: _snapshot(name).commit for name in names if name and not Path(name).is_dir()}
 
 
@@ -130,30 +132,32 @@ def use_commits(settled: Mapping[str, str]) -> None:
 
 
 def find_file(model_name: str, file: str) -> Path | None:
-    """One file of a model, downloaded if need be. None if the model has no such file."""
+    """Returns one file of a model, downloaded if need be, or None if the model has no such file."""
     path = _folder_with(model_name, [file]) / file
     return path if path.is_file() else None
 
 
 def small_files(model_name: str) -> Path:
-    """The model's folder, with its configs and tokenizer."""
+    """Returns the model's folder, with its configs and tokenizer."""
     templates = [] if Path(model_name).is_dir() else _snapshot(model_name).templates
     return _folder_with(model_name, [*SMALL_FILES, *templates])
 
 
 def fetch_weights(model_name: str) -> Path:
-    """The model's folder, with its weights too."""
+    """Returns the model's folder, with its weights too."""
     folder = small_files(model_name)
     _folder_with(model_name, [str(file.relative_to(folder)) for file in weight_files(folder)])
-    if not (missing := _first_missing(folder)):
+    missing = _first_missing(folder)
+    if not missing:
         return folder
-    if not Path(model_name).is_dir() and (outage := _snapshot(model_name).outage):
+    outage = None if Path(model_name).is_dir() else _snapshot(model_name).outage
+    if outage:
         raise UserError(f"{missing} is not in the cache, and the hub did not give it: {outage}")
     raise UserError(f"The model {model_name} has no {missing.name}. Weights must be in the safetensors format.")
 
 
 def fetch_weights_meanwhile(model_name: str) -> Future[Path]:
-    """In a thread that does not keep a failing command from ending."""
+    """Runs `fetch_weights` in a thread that does not keep a failing command from ending."""
     folder: Future[Path] = Future()
 
     def fetch() -> None:
@@ -167,8 +171,9 @@ def fetch_weights_meanwhile(model_name: str) -> Future[Path]:
 
 
 def on_this_node(model_name: str, drivers_folder: Path) -> Path:
-    """The driver's model, whole. A node with a disk of its own may have none of it, or only some files."""
-    if not (missing := _first_missing(drivers_folder)):
+    """Returns a folder with the driver's whole model. A node with a disk of its own may lack some or all of it."""
+    missing = _first_missing(drivers_folder)
+    if not missing:
         return drivers_folder
     cached_as = f"models--{split_revision(model_name)[0].replace('/', '--')}", "snapshots"
     if drivers_folder.parts[-3:-1] == cached_as:
@@ -186,7 +191,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _first_missing(folder: Path) -> Path | None:
-    """Of the files that a worker reads."""
+    """Returns the first of the files that a worker reads which the folder lacks."""
     return next((file for file in (folder / "config.json", *weight_files(folder)) if not file.is_file()), None)
 
 
@@ -216,14 +221,15 @@ def _find_snapshot(name: str, revision: str | None) -> _Snapshot:
         return isinstance(try_to_load_from_cache(repository, file, revision=revision), str)
 
     with _hub_errors(name):
-        for file in sorted(LANDMARKS, key=is_cached, reverse=True):  # without the hub, only a cached one is found
-            if path := _download(repository, file, revision):
+        for file in sorted(MARKER_FILES, key=is_cached, reverse=True):  # without the hub, only a cached one is found
+            path = _download(repository, file, revision)
+            if path:
                 return _Snapshot(name, path)
     raise UserError(f"{name} is not a folder, and the hub has no config.json or tokenizer under that name.")
 
 
 def _download(repository: str, file: str, revision: str | None) -> Path | None:
-    """None if the hub says that there is no such file."""
+    """Returns the file's path in the cache, or None if the hub says that there is no such file."""
     from huggingface_hub import errors, hf_hub_download
 
     try:

@@ -30,7 +30,8 @@ def test_a_dense_model_in_block_fp8_is_imported(models, tmp_path):
     stored = dict(expected)
     for name in [name for name in expected if "_proj" in name]:
         scales = torch.rand(*(side // 16 for side in expected[name].shape))
-        stored[name], stored[f"{name}_scale_inv"] = (9 * expected[name]).to(torch.float8_e4m3fn), scales
+        stored[name] = (9 * expected[name]).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = scales
         expected[name] = stored[name].float() * scales.kron(torch.ones(16, 16))
     folder = changed(
         models("qwen3"), tmp_path, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]}
@@ -52,12 +53,12 @@ def test_kimi_k2_runs_and_exports_as_deepseek_v3(tmp_path):
     (folder / "config.json").write_text(json.dumps(config | KIMI))
     samples = random_samples(groups=())
     with policy_for(plan_for(folder)) as policy:
-        ours = policy.logprobs(samples)
+        logprobs = policy.logprobs(samples)
         policy.export_hf(tmp_path / "hf")
     AutoTokenizer.from_pretrained(tmp_path / "hf", trust_remote_code=False)
     for model in (oracle, load_hf(tmp_path / "hf", trust_remote_code=False)):
-        for sample, own in zip(samples, ours, strict=True):
-            np.testing.assert_allclose(own[sample.mask], hf_logprobs(model, sample).detach(), atol=1e-4)
+        for sample, actual in zip(samples, logprobs, strict=True):
+            np.testing.assert_allclose(actual[sample.mask], hf_logprobs(model, sample).detach(), atol=1e-4)
 
 
 def test_a_tokenizer_that_only_its_own_code_defines_is_refused(job, model, tmp_path):

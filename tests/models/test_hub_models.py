@@ -16,12 +16,13 @@ from nemo_rl_lite.launch import job as launched
 from nemo_rl_lite.models import hub
 from tests.jobs import SFT
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 SHARDS = {"first": "model-1.safetensors", "second": "model-2.safetensors"}
 
 
 class Mirror(BaseHTTPRequestHandler):
-    """It serves files, and answers all else with a bare 404."""
+    """A hub mirror that serves files, and answers all else with a bare 404."""
 
     def do_GET(self):
         server = self.server
@@ -48,8 +49,9 @@ def mirror(model, tmp_path, monkeypatch):
     files = {file.name: file.read_bytes() for file in model.iterdir() if file.name != hub.WEIGHTS}
     files[hub.WEIGHTS_INDEX] = json.dumps({"weight_map": SHARDS}).encode()
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
-        server.commits = {one: files | dict.fromkeys(SHARDS.values(), one.encode()) for one in (OLD, NEW)}
-        server.branches, server.failures = {"main": OLD, "refs/pr/1": NEW}, {}
+        server.commits = {commit: files | dict.fromkeys(SHARDS.values(), commit.encode()) for commit in (OLD, NEW)}
+        server.branches = {"main": OLD, "refs/pr/1": NEW}
+        server.failures = {}
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(

@@ -3,7 +3,7 @@
 import torch
 
 from nemo_rl_lite.doctor import probes
-from nemo_rl_lite.models.families import gpt_oss
+from nemo_rl_lite.models import stacked_experts
 from nemo_rl_lite.protocol.losses import NegativeLogLikelihood
 from tests.tiny import hf_logprobs, load_hf
 
@@ -17,9 +17,7 @@ def gradients(policy):
 
 def _gradients(worker):
     tensors = [(name, torch.from_numpy(array)) for name, array in probes.gradients(worker).items()]
-    if worker.plan.model.family == "gpt_oss":
-        tensors = gpt_oss.stacked(tensors, worker.plan.model.experts.count)
-    return dict(tensors)
+    return dict(stacked_experts.as_stored(worker.plan.model, tensors))
 
 
 def hf_step(folder, samples):

@@ -1,110 +1,189 @@
-"""Reads a model's shape from its `config.json` alone: no weights, and no import that takes seconds.
+"""The supported model families, and how a `config.json` is read. That needs no weights, and no slow import.
 
-A family gives `DEFAULTS`, which its class in `transformers` assumes for keys that are left out, and `parse_config`.
+To add a family, write a file here that defines `FAMILY` (`mistral.py` is a short one), and name it in `MODULES`.
 """
 
 import json
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models.architecture import Architecture
-from nemo_rl_lite.models.families import deepseek_v3, dense, gpt_oss, qwen3_moe
+from nemo_rl_lite.models.family import Config, Family
 
-FAMILIES = {
-    **{name: (defaults, dense.parse_config) for name, defaults in dense.DEFAULTS.items()},
-    "qwen3_moe": (qwen3_moe.DEFAULTS, qwen3_moe.parse_config),
-    "deepseek_v3": (deepseek_v3.DEFAULTS, deepseek_v3.parse_config),
-    "gpt_oss": (gpt_oss.DEFAULTS, gpt_oss.parse_config),
+MODULES = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "deepseek_v3",
+    "gpt_oss",
+)
+KNOWN_UNSUPPORTED = {
+    "nemotron_h": "Nemotron-Nano-v2 and other nemotron_h models have Mamba layers, which are not supported yet.",
 }
-ALIASES = {"kimi_k2": "deepseek_v3"}
-"""Types that name their own copy of a family's code. transformers reads Kimi-K2.5's language model in the same way."""
+SUPPORTED_VALUES = {
+    "hidden_act": "silu",
+    "mlp_bias": False,
+    "partial_rotary_factor": 1,
+    "attention_bias": False,
+    "scoring_func": "sigmoid",
+    "moe_layer_freq": 1,
+}
+"""Config keys that would change the results, each with the only value that is read unless a family says otherwise."""
 # The others change their frequencies with the length of the batch, so sampler and trainer could not agree.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
+def all_families() -> list[Family]:
+    return [import_module(f"{__name__}.{module}").FAMILY for module in MODULES]
+
+
+def find_family(model_type: str | None) -> Family | None:
+    """Returns the family that has this type or alias."""
+    return next((family for family in all_families() if model_type in (family.model_type, *family.aliases)), None)
+
+
 def read_config(config_file: Path) -> dict[str, Any]:
-    """With the `model_type` under which transformers knows the architecture."""
-    try:
-        config = json.loads(config_file.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{config_file} is not valid JSON: {error}.") from None
-    if family := ALIASES.get(config.get("model_type")):
-        config["model_type"] = family
+    """Returns the config, with its family's `model_type` in place of an alias."""
+    config = _read_json(config_file)
+    family = find_family(config.get("model_type"))
+    if family:
+        config["model_type"] = family.model_type
     return config
 
 
 def read_architecture(config_file: Path) -> Architecture:
-    given = read_config(config_file)
-    family = given.get("model_type")
-    if family == "nemotron_h":
-        raise UserError("Nemotron-Nano-v2 and other nemotron_h models have Mamba layers, which are not supported yet.")
-    if family not in FAMILIES:
-        raise UserError(f"The architecture {family!r} is not supported; {', '.join([*FAMILIES, *ALIASES])} are.")
-    defaults, parse_config = FAMILIES[family]
-    config = defaults | given
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    _refuse_unsupported(config, rope)
+    """Returns the model's shape, or refuses a model that would not be computed rightly."""
+    given = _read_json(config_file)
+    family = _supported_family(given.get("model_type"))
+    config = {**family.defaults, **given}
+    _refuse_unsupported(family, config)
     try:
-        common = {
-            "layers": config["num_hidden_layers"],
-            "hidden_size": config["hidden_size"],
-            "mlp_size": config["intermediate_size"],
-            "heads": config["num_attention_heads"],
-            "kv_heads": config.get("num_key_value_heads") or config["num_attention_heads"],
-            "head_size": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
-            "vocab_size": config["vocab_size"],
-            "tied_head": config.get("tie_word_embeddings", False),
-            "norm_epsilon": config.get("rms_norm_eps", 1e-6),
-            "max_length": _max_length(config["max_position_embeddings"], rope),
-            "fp8_block": _fp8_block(family, config.get("quantization_config")),
-        }
-        model = Architecture(family, **(common | parse_config(config)))
+        model = family.parse_config(config, _parse_llama_keys(family, config))
     except KeyError as missing:
         raise UserError(f"{config_file} has no {missing}.") from None
     if model.experts and not model.experts.layers:
-        raise UserError(f"This {family} model has no layer with experts.")
+        raise UserError(f"This {model.family} model has no layer with experts.")
     return replace(model, mlp_size=0) if all(map(model.has_experts, range(model.layers))) else model
 
 
+def transformers_config(config_file: Path, transformers_type: str) -> Any:
+    """Returns the config as an object of transformers' class for that type. Imports transformers, which is slow."""
+    from transformers import CONFIG_MAPPING
+
+    if transformers_type not in CONFIG_MAPPING:
+        raise UserError(
+            f"transformers has no model type {transformers_type!r}. Upgrade it, or set `transformers_type` in that "
+            "family's file to a type whose config has the same RoPE keys, such as 'llama'."
+        )
+    return CONFIG_MAPPING[transformers_type].from_dict(_read_json(config_file) | {"model_type": transformers_type})
+
+
+def config_for_tokenizer(config_file: Path) -> Any:
+    """Returns `AutoTokenizer`'s `config` for a model whose type transformers knows by another name, and else None.
+
+    For a type that it does not know, transformers takes a generic config, which fails on scaled RoPE.
+    """
+    if not config_file.is_file():
+        return None
+    model_type = json.loads(config_file.read_bytes()).get("model_type")
+    family = find_family(model_type)
+    if not family or _transformers_type(family) == model_type:
+        return None
+    return transformers_config(config_file, _transformers_type(family))
+
+
 def for_export(config: dict[str, Any], precision: str) -> dict[str, Any]:
-    """An export has plain weights, no layers that predict further tokens, and no code of its own."""
+    """Returns an export's config: plain weights, no multi-token prediction (MTP) layers, and no code of its own."""
     config = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
     changes = {"torch_dtype": precision, "num_nextn_predict_layers": 0, "num_mtp_layers": 0}
     return config | {"dtype": precision} | {key: value for key, value in changes.items() if key in config}
 
 
-def _rope_type(rope: dict[str, Any]) -> str:
+def _read_json(config_file: Path) -> dict[str, Any]:
+    try:
+        return json.loads(config_file.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{config_file} is not valid JSON: {error}.") from None
+
+
+def _supported_family(model_type: str | None) -> Family:
+    found = find_family(model_type)
+    if found:
+        return found
+    if model_type in KNOWN_UNSUPPORTED:
+        raise UserError(KNOWN_UNSUPPORTED[model_type])
+    types = [family.model_type for family in all_families()]
+    aliases = [alias for family in all_families() for alias in family.aliases]
+    raise UserError(f"The architecture {model_type!r} is not supported; {', '.join(types + aliases)} are.")
+
+
+def _transformers_type(family: Family) -> str:
+    return family.transformers_type or family.model_type
+
+
+def _parse_llama_keys(family: Family, config: Config) -> Architecture:
+    return Architecture(
+        family=family.model_type,
+        transformers_type=_transformers_type(family),
+        layers=config["num_hidden_layers"],
+        hidden_size=config["hidden_size"],
+        mlp_size=config["intermediate_size"],
+        heads=config["num_attention_heads"],
+        kv_heads=config.get("num_key_value_heads") or config["num_attention_heads"],
+        head_size=config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
+        vocab_size=config["vocab_size"],
+        tied_head=config.get("tie_word_embeddings", False),
+        norm_epsilon=config.get("rms_norm_eps", 1e-6),
+        max_length=_max_length(config),
+        fp8_block=_fp8_block(family, config),
+    )
+
+
+def _rope_settings(config: Config) -> Config:
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
+def _rope_type(rope: Config) -> str:
     return rope.get("rope_type", rope.get("type", "default"))
 
 
-def _max_length(stated: int, rope: dict[str, Any]) -> int:
+def _max_length(config: Config) -> int:
+    stated = config["max_position_embeddings"]
+    rope = _rope_settings(config)
     # Qwen's model cards turn YaRN on without raising max_position_embeddings.
     if _rope_type(rope) == "yarn" and rope.get("factor"):
         return max(stated, int(rope["factor"] * rope.get("original_max_position_embeddings", stated)))
     return stated
 
 
-def _fp8_block(family: str, quantisation: dict[str, Any] | None) -> tuple[int, ...] | None:
-    if not quantisation:
+def _fp8_block(family: Family, config: Config) -> tuple[int, int] | None:
+    quantization = config.get("quantization_config")
+    if not quantization:
         return None
-    method, block = quantisation.get("quant_method"), quantisation.get("weight_block_size")
-    readable = "mxfp4" if family == "gpt_oss" else "fp8"  # block scales belong to a plain matrix, of any family
-    if method != readable:
-        raise UserError(f"The model's weights are quantised with {method}, and for {family} only {readable} is read.")
+    method = quantization.get("quant_method")
+    block = quantization.get("weight_block_size")
+    if method != family.quantization:
+        raise UserError(
+            f"The model's weights are quantised with {method}, "
+            f"and for {family.model_type} only {family.quantization} is read."
+        )
     if method == "fp8" and not block:
         raise UserError("The model's weights are quantised with fp8 and no weight_block_size. Only block FP8 is read.")
     return tuple(block) if block else None
 
 
-def _refuse_unsupported(config: dict[str, Any], rope: dict[str, Any]) -> None:
+def _refuse_unsupported(family: Family, config: Config) -> None:
+    rope = _rope_settings(config)
     if _rope_type(rope) not in ROPE_TYPES:
         raise UserError(f"The RoPE type {_rope_type(rope)!r} is not supported; {', '.join(ROPE_TYPES)} are.")
-    supported = {"hidden_act": "silu", "mlp_bias": False, "partial_rotary_factor": 1}
-    supported |= {"attention_bias": config["model_type"] == "gpt_oss", "scoring_func": "sigmoid", "moe_layer_freq": 1}
-    for key, value in supported.items():
-        if (found := (config | rope).get(key)) not in (value, None):
-            raise UserError(f"The model's config has {key}={found!r}, and only {value!r} is supported.")
+    for key, supported in {**SUPPORTED_VALUES, **family.supported_values}.items():
+        found = rope.get(key, config.get(key))
+        if found not in (supported, None):
+            raise UserError(f"The model's config has {key}={found!r}, and only {supported!r} is supported.")
     if not all(name.endswith("ForCausalLM") for name in config.get("architectures") or []):
         raise UserError(f"The model is a {config['architectures'][0]}, not a causal language model.")

@@ -1,25 +1,14 @@
-"""DeepSeek-V3: latent attention, shared experts, and routing within the best groups."""
+"""DeepSeek-V3: multi-head latent attention (MLA), shared experts, and routing within the best groups."""
 
-from typing import Any
+from dataclasses import replace
 
-from nemo_rl_lite.models.architecture import Experts, Latent
-
-DEFAULTS = {
-    "max_position_embeddings": 4096,
-    "first_k_dense_replace": 3,
-    "n_shared_experts": 1,
-    "n_group": 8,
-    "topk_group": 4,
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 2.5,
-    "q_lora_rank": 1536,
-    "rope_interleave": True,
-}
+from nemo_rl_lite.models.architecture import Architecture, Experts, Latent
+from nemo_rl_lite.models.family import Config, Family
 
 
-def parse_config(config: dict[str, Any]) -> dict[str, Any]:
+def parse_config(config: Config, model: Architecture) -> Architecture:
     experts = Experts(
-        layers=tuple(range(config["first_k_dense_replace"], config["num_hidden_layers"])),
+        layers=tuple(range(config["first_k_dense_replace"], model.layers)),
         count=config["n_routed_experts"],
         top_k=config["num_experts_per_tok"],
         size=config["moe_intermediate_size"],
@@ -35,5 +24,26 @@ def parse_config(config: dict[str, Any]) -> dict[str, Any]:
         value_size=config["v_head_dim"],
         interleaved=config["rope_interleave"],
     )
-    head = {"kv_heads": config["num_attention_heads"], "head_size": config["qk_nope_head_dim"] + latent.rope_size}
-    return {"experts": experts, "latent": latent, **head}
+    head_size = config["qk_nope_head_dim"] + latent.rope_size
+    return replace(
+        model, experts=experts, latent=latent, kv_heads=model.heads, head_size=head_size, stores_mtp_layer=True
+    )
+
+
+FAMILY = Family(
+    model_type="deepseek_v3",
+    # Kimi-K2 names its own copy of this code. transformers reads Kimi-K2.5's language model in the same way.
+    aliases=("kimi_k2",),
+    defaults={
+        "max_position_embeddings": 4096,
+        "first_k_dense_replace": 3,
+        "n_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "q_lora_rank": 1536,
+        "rope_interleave": True,
+    },
+    parse_config=parse_config,
+)

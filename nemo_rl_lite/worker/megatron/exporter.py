@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_rl_lite.models import hf_writer
+from nemo_rl_lite.models import hf_writer, stacked_experts
 from nemo_rl_lite.models.architecture import Architecture
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.megatron.gather import Gatherer, Held
@@ -55,7 +55,7 @@ def _rounds(model: Architecture, tensors: dict[str, Held]) -> list[Round]:
     """The same on every rank. A stored tensor goes to the holder that has least to write so far."""
     ingredients = defaultdict(list)
     for name in sorted(tensors):
-        ingredients[hf_writer.stored_name(model, hf_writer.adapted_weight(name) or name)].append(name)
+        ingredients[stacked_experts.stored_name(model, hf_writer.adapted_weight(name) or name)].append(name)
     fits_one_file = sum(held.bytes for held in tensors.values()) <= hf_writer.FILE_BYTES
     bytes_of: Counter[int] = Counter()
     turns_of: Counter[int] = Counter()

@@ -6,17 +6,16 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import CONFIG_MAPPING
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from nemo_rl_lite.models.families import read_config
+from nemo_rl_lite.models.families import transformers_config
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.megatron.distributed import uses_triton
 
 
 class Rope:
     def __init__(self, plan: Plan, model_folder: Path) -> None:
-        config = CONFIG_MAPPING[plan.model.family].from_dict(read_config(model_folder / "config.json"))
+        config = transformers_config(model_folder / "config.json", plan.model.transformers_type)
         self.latent = plan.model.latent
         size = self.latent.rope_size if self.latent else plan.model.head_size
         if (kind := config.rope_parameters["rope_type"]) == "default":

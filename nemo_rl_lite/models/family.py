@@ -1,0 +1,39 @@
+"""What a file in `families/` declares."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from nemo_rl_lite.models.architecture import Architecture
+
+type Config = Mapping[str, Any]
+"""The content of a `config.json`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """All that is particular to the models of one `model_type`."""
+
+    model_type: str
+    aliases: tuple[str, ...] = ()
+    """Other types that name the very same architecture. Their models are read, and exported, as `model_type`."""
+    transformers_type: str | None = None
+    """For a type that transformers lacks: one that it has, whose config class can read this family's RoPE settings."""
+    defaults: Config = field(default_factory=dict)
+    """The values that its config class in transformers assumes for keys that are left out."""
+    parse_config: Callable[[Config, Architecture], Architecture] = lambda config, model: model
+    """Takes the config and the model as Llama's keys describe it, and returns the model with all that differs."""
+    quantization: Literal["fp8", "mxfp4"] = "fp8"
+    """The one `quant_method` that is read. Block FP8 suits any plain matrix, and MXFP4 only stacked experts."""
+    supported_values: Config = field(default_factory=dict)
+    """For each key, the only value that a config may give it. These extend and override `families.SUPPORTED_VALUES`."""
+
+
+def with_sliding_window(config: Config, model: Architecture, default_layers: range) -> Architecture:
+    """Returns the model with the config's window in the layers that `layer_types` names, or in `default_layers`."""
+    layers = tuple(default_layers)
+    if config.get("layer_types"):
+        layers = tuple(layer for layer, kind in enumerate(config["layer_types"]) if kind == "sliding_attention")
+    if not config["sliding_window"] or not layers:
+        return model
+    return replace(model, sliding_window=config["sliding_window"], windowed_layers=layers)
