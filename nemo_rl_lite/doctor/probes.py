@@ -33,7 +33,7 @@ def gradients(worker: Any) -> dict[str, np.ndarray]:
     dense = parallel_state.get_data_parallel_group(with_context_parallel=True)
     trained = [one for one in worker.trained if worker.model.get_parameter(one.parameter).requires_grad]
     whole = {}
-    for name, of_expert in {mapped.parameter: mapped.of_expert for mapped in trained}.items():
+    for name, of_expert in {mapped.parameter: mapped.is_expert for mapped in trained}.items():
         parameter = worker.model.get_parameter(name)
         first, shards = worker.optimizer.shard_of(parameter)
         owned = slice(first, first + len(shards.get("weights", ())))  # only there is the sum complete

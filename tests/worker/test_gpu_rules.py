@@ -44,7 +44,7 @@ def decode_and_train(plan, trains=True):
     from nemo_rl_lite.worker.generation.model_runner import ModelRunner
     from nemo_rl_lite.worker.megatron.model import run_stage
     from nemo_rl_lite.worker.ops.attention import PackedAttentionContext
-    from nemo_rl_lite.worker.ops.attention_kernels import to_device
+    from nemo_rl_lite.worker.ops.device import to_device
     from nemo_rl_lite.worker.ops.head import Head
     from tests.worker.fake_gpu import Operators, fake_gpu
 
@@ -68,7 +68,7 @@ def decode_and_train(plan, trains=True):
             head.logprobs_and_gradient(trained, to_device(batch.targets, "cuda"), lambda _, logprobs: logprobs)
             # `backward()` does not run on fake tensors, so attention's own is called directly.
             q, k = (hidden.new_zeros(len(hidden), heads, 16) for heads in (4, 2))
-            for spans in filter(None, (context.spans, context.windowed)):
+            for spans in filter(None, (context.full, context.windowed)):
                 out, lse = spans.forward(q, k, k, None)
                 assert [one.shape for one in spans.backward(out, q, k, k, out, lse)] == [q.shape, k.shape, k.shape]
         return decoding, set(launches)
@@ -83,7 +83,7 @@ def test_the_decode_step_and_the_training_forward_keep_to_them(tmp_path, family,
     plan = plan_for(save_tiny_model(family, tmp_path, **SIZES), settings, device="cuda", workers=1)
     assert plan.uses_graphs
     decoding, training = in_a_fork(decode_and_train, plan)
-    assert {"_attend_to_own", "_swiglu", "_find_floor", "_choose"} <= decoding
+    assert {"_attend_to_own", "_swiglu", "_find_min_logit", "_choose"} <= decoding
     assert {"_flash_attention_forward", "_flash_attention_backward", "_rotate", "_into_gradient"} <= training
     assert ("_product" in decoding) == ("_grouped_mm" in training) == (family in MOE_FAMILIES)
 

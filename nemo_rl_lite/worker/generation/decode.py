@@ -16,11 +16,12 @@ from nemo_rl_lite.worker.generation.kv_cache import TorchDecode, TritonDecode
 from nemo_rl_lite.worker.generation.model_runner import ModelRunner
 from nemo_rl_lite.worker.generation.scheduler import SequenceState
 from nemo_rl_lite.worker.generation.token_sampling import choose
-from nemo_rl_lite.worker.megatron.distributed import all_gather, all_reduce, uses_triton
+from nemo_rl_lite.worker.megatron.compat import global_buffers
 from nemo_rl_lite.worker.megatron.model import run_stage
-from nemo_rl_lite.worker.megatron.routing import chosen_experts, experts_on_host, route_marks
-from nemo_rl_lite.worker.ops.attention_kernels import to_device
+from nemo_rl_lite.worker.ops.collectives import all_gather, all_reduce
+from nemo_rl_lite.worker.ops.device import to_device, uses_triton
 from nemo_rl_lite.worker.ops.matmul import product
+from nemo_rl_lite.worker.ops.routes import chosen_experts, experts_on_host, route_hashes
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Decoder:
             self.graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
         # Megatron replaces this buffer when a larger microbatch comes, and the graph would write to freed memory.
-        self.pinned_buffers = list(parallel_state.get_global_memory_buffer().buffer.values())
+        self.pinned_buffers = global_buffers()
 
     def load(self, rows: Sequence[SequenceState], fed: Sequence[int]) -> None:
         """Each row will be fed its token number `fed`, and then its own samples."""
@@ -100,9 +101,10 @@ class Decoder:
 
     def burst(self, rows: int, steps: int) -> Burst:
         """Waits for the steps since `load`. All stages must ask, since each number comes from one of them."""
-        results = all_reduce(self.results, parallel_state.get_pipeline_model_parallel_group())
+        pp_group = parallel_state.get_pipeline_model_parallel_group()
+        results = all_reduce(self.results, pp_group)
         tokens, logprobs, marks = results.cpu().numpy()[:, :rows, :steps]
-        experts = None if self.experts is None else experts_on_host(self.experts)[:rows, :steps]
+        experts = None if self.experts is None else experts_on_host(self.experts, pp_group)[:rows, :steps]
         return Burst(tokens.astype(int), logprobs, marks, experts)
 
     def compute(self) -> None:
@@ -110,7 +112,7 @@ class Decoder:
         kind = TritonDecode if plan.kernels.paged_attention and uses_triton(state) else TorchDecode
         context = kind(state, self.tables, self.runner.rope, self.runner.cache)
         if plan.model.experts:
-            context.counts = self._live_rows_of_expert_group()
+            context.token_counts = self._live_rows_of_expert_group()
         if not model.pre_process:
             model.set_input_tensor(self.inbox)
         output = run_stage(model, state[TOKEN], context)
@@ -123,9 +125,10 @@ class Decoder:
         else:
             self.outbox.copy_(output)
         if plan.model.experts:
-            new[2] = route_marks(plan.model.experts, context, state[SHARED] + state[OWN])
+            tp_group = parallel_state.get_tensor_model_parallel_group()
+            new[2] = route_hashes(plan.model.experts, context, state[SHARED] + state[OWN], tp_group)
             if self.experts is not None:
-                chosen = chosen_experts(plan.model.experts, context, state[TOKEN])
+                chosen = chosen_experts(plan.model.experts, context, state[TOKEN], tp_group)
                 self.experts.index_copy_(1, self.step, chosen[:, None])
         self.results.index_copy_(2, self.step, new[..., None])
         state[OWN].add_(1)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, round_up
@@ -14,9 +15,9 @@ from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.generation.kv_cache import KVCache, Prefill
 from nemo_rl_lite.worker.generation.scheduler import SharedPrompt, slots
 from nemo_rl_lite.worker.megatron.model import run_all_stages
-from nemo_rl_lite.worker.megatron.routing import chosen_experts, experts_on_host
-from nemo_rl_lite.worker.ops.attention_kernels import to_device
+from nemo_rl_lite.worker.ops.device import to_device
 from nemo_rl_lite.worker.ops.rope import Rope
+from nemo_rl_lite.worker.ops.routes import chosen_experts, experts_on_host
 
 
 class ModelRunner:
@@ -47,7 +48,15 @@ class ModelRunner:
             tokens = to_device(batch.tokens, plan.device)
             run_all_stages(plan, self.model, tokens, context)
             if plan.model.experts and plan.replays_routing:
-                routed.append((prompts, batch, chosen_experts(plan.model.experts, context, tokens)))
+                routed.append(
+                    (
+                        prompts,
+                        batch,
+                        chosen_experts(
+                            plan.model.experts, context, tokens, parallel_state.get_tensor_model_parallel_group()
+                        ),
+                    )
+                )
         for prompts, batch, experts in routed:  # only now, since it waits for all stages
             _keep_experts(prompts, batch, experts)
 
@@ -63,6 +72,6 @@ class ModelRunner:
 
 
 def _keep_experts(prompts: Sequence[SharedPrompt], batch: Microbatch, experts: Tensor) -> None:
-    of_tokens = experts_on_host(experts)
+    of_tokens = experts_on_host(experts, parallel_state.get_pipeline_model_parallel_group())
     for index, prompt in enumerate(prompts):
         prompt.experts = of_tokens[(batch.segments == index) & (batch.counts > 0)]

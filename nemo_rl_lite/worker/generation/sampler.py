@@ -16,7 +16,7 @@ from nemo_rl_lite.worker.generation.decode import Burst, Decoder, run_pipeline
 from nemo_rl_lite.worker.generation.kv_cache import KVCache
 from nemo_rl_lite.worker.generation.model_runner import ModelRunner
 from nemo_rl_lite.worker.generation.scheduler import Scheduler, SequenceState
-from nemo_rl_lite.worker.megatron.distributed import all_reduce
+from nemo_rl_lite.worker.ops.collectives import all_reduce
 from nemo_rl_lite.worker.ops.rope import Rope
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nemo_rl_lite.planning.layout import VOCAB_BLOCK
 from nemo_rl_lite.protocol.types import SamplingParams
-from nemo_rl_lite.worker.megatron.distributed import uses_triton
+from nemo_rl_lite.worker.ops.device import uses_triton
 from nemo_rl_lite.worker.ops.logits import Logits, find_min_logit
 
 # SplitMix64's constants, as signed integers.

@@ -4,11 +4,11 @@ Tensors are stored under their Hugging Face names and shapes, as `weights/NAME`,
 all in float32. So the format knows no layout, and a rank writes and reads only its own shard of the optimizer.
 """
 
-import copyreg
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,47 +17,53 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
-from megatron.core.dist_checkpointing.strategies import torch as strategies
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import TensorProperties
 
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.storage import atomic_files, checksums
+from nemo_rl_lite.worker.megatron.compat import DeferredSave
 from nemo_rl_lite.worker.megatron.distributed import new_host_group
 from nemo_rl_lite.worker.megatron.optimizer import Optimizer
 from nemo_rl_lite.worker.megatron.weight_map import ShardSpec
+from nemo_rl_lite.worker.ops.torch_compat import keep_checkpoint_metadata_portable
 
-# A checkpoint's index pickles these. torch 2.16 gives them a further field, and 2.11 then cannot read the file.
-copyreg.pickle(TensorProperties, lambda properties: (TensorProperties, (properties.dtype,)))
+type Offset = tuple[int, ...]
+
+keep_checkpoint_metadata_portable()
 
 
 class Checkpointer:
-    def __init__(self, model: torch.nn.Module, optimizer: Optimizer, mapping: Iterable[ShardSpec]) -> None:
-        self.model, self.optimizer, self.mapping = model, optimizer, list(mapping)
+    """Saves this rank's shards in a background thread, one checkpoint at a time, and loads them in any layout."""
+
+    def __init__(self, model: torch.nn.Module, optimizer: Optimizer, weight_map: Iterable[ShardSpec]) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.weight_map = list(weight_map)
         self._group = new_host_group()  # the writing thread must not share the trainer's
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
-        self._draft: Path | None = None
+        self._tmp_dir: Path | None = None
 
-    def start_saving(self, draft: Path, final: Path) -> None:
+    def start_saving(self, tmp_dir: Path, final_dir: Path) -> None:
         """Returns once the state is copied to host memory. The first rank renames the folder when all is on disk."""
         if self.optimizer.is_stepping:
             raise RunError("An update failed halfway, and the weights are those of no step.")
         state: dict[str, Any] = {"updates": self.optimizer.updates, "tensors": {}}
-        for index, (stored, _) in enumerate(self._pieces()):
-            stored.data = stored.data.to("cpu", copy=True)
-            state["tensors"][index] = stored
-        strategy = _DeferredSave()
-        with atomic_files.naming(draft):
-            dist_checkpointing.save(state, str(draft), strategy, validate_access_integrity=False)
-        self._draft, self._writing = draft, self._thread.submit(self._write, strategy.tensors, draft, final)
+        for index, piece in enumerate(self._pieces()):
+            piece.data = piece.data.to("cpu", copy=True)
+            state["tensors"][index] = piece
+        strategy = DeferredSave()
+        with atomic_files.naming(tmp_dir):
+            dist_checkpointing.save(state, str(tmp_dir), strategy, validate_access_integrity=False)
+        self._tmp_dir = tmp_dir
+        self._writing = self._thread.submit(self._write, strategy.state_dict, tmp_dir, final_dir)
 
     def progress(self) -> tuple[int, int]:
-        """Changes for as long as this rank's part is being written or checked. Any thread may ask."""
+        """Returns counters that change while this rank's files are being written or checked. Any thread may ask."""
         written = 0
-        if self._draft and self._writing:
+        if self._tmp_dir and self._writing:
             with suppress(OSError):  # the folder has got its name
-                written = sum(file.stat().st_size for file in self._own_shards(self._draft))
+                written = sum(file.stat().st_size for file in self._local_files(self._tmp_dir))
         return written, checksums.blocks_read
 
     def is_saved(self, wait: bool) -> bool:
@@ -71,74 +77,83 @@ class Checkpointer:
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         pieces = list(self._pieces())
-        wanted = {"tensors": {index: stored for index, (stored, _) in enumerate(pieces)}}
+        views = [piece.data for piece in pieces]
+        wanted = {"tensors": dict(enumerate(pieces))}
         loaded = dist_checkpointing.load(wanted, str(folder), validate_access_integrity=False)
-        for index, (_, view) in enumerate(pieces):
+        for index, view in enumerate(views):
             view.copy_(loaded["tensors"][index])
         self.optimizer.restored(loaded["updates"])
 
-    def _write(self, tensors: dict[str, Any], draft: Path, final: Path) -> None:
+    def _write(self, tensors: dict[str, Any], tmp_dir: Path, final_dir: Path) -> None:
         rank = dist.get_rank()
-        planner = strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner = DeferredSave.planner()
         try:
-            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(draft), planner=planner, process_group=self._group)
+            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(tmp_dir), planner=planner, process_group=self._group)
         except dcp.CheckpointException as failed:
-            culprit, (error, _) = min(failed.failures.items())
+            failed_rank, (error, _) = min(failed.failures.items())
             # PyTorch reports a failed write as a wrong position in its archive.
-            disk = os.statvfs(draft)
+            disk = os.statvfs(tmp_dir)
             reason = f"{str(error).splitlines()[0]} ({disk.f_bavail * disk.f_frsize / 2**30:.1f} GiB are free)"
-            raise RunError(f"Could not write {draft / f'__{culprit}_0.distcp'}: {reason}") from None
+            raise RunError(f"Could not write {tmp_dir / f'__{failed_rank}_0.distcp'}: {reason}") from None
         tensors.clear()
-        known: list[Any] = [None] * self._group.size()
-        dist.all_gather_object(known, checksums.of_files(draft, self._own_shards(draft)), self._group)
+        checksums_by_rank: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(checksums_by_rank, checksums.of_files(tmp_dir, self._local_files(tmp_dir)), self._group)
         if rank == 0:
-            with atomic_files.naming(draft):
-                checksums.write_checksums(draft, {name: value for part in known for name, value in part.items()})
-                draft.rename(final)  # which may be its own name
-                atomic_files.sync(final.parent)
+            merged = {name: value for rank_checksums in checksums_by_rank for name, value in rank_checksums.items()}
+            with atomic_files.naming(tmp_dir):
+                checksums.write_checksums(tmp_dir, merged)
+                tmp_dir.rename(final_dir)  # which may be its own name
+                atomic_files.sync(final_dir.parent)
 
-    def _own_shards(self, draft: Path) -> Iterator[Path]:
-        return draft.glob(f"__{dist.get_rank()}_*{checksums.SHARD}")
+    def _local_files(self, tmp_dir: Path) -> Iterator[Path]:
+        return tmp_dir.glob(f"__{dist.get_rank()}_*{checksums.SHARD}")
 
-    def _pieces(self) -> Iterator[tuple[ShardedTensor, Tensor]]:
-        """Each rectangle of a stored tensor that this rank owns, with the view of the optimizer's that holds it."""
+    def _pieces(self) -> Iterator[ShardedTensor]:
+        """Yields each rectangle of a stored tensor that this rank owns. Its `data` is a view of the live tensor."""
         tp_rank = parallel_state.get_tensor_model_parallel_rank()
-        for mapped in self.mapping:
-            parameter = self.model.get_parameter(mapped.parameter)
-            first, shards = self.optimizer.shard_of(parameter)
-            replica = (tp_rank if mapped.replicated else 0) + mapped.is_copy
+        for spec in self.weight_map:
+            parameter = self.model.get_parameter(spec.parameter)
+            shard_start, shards = self.optimizer.shard_of(parameter)
+            replica_id = tp_rank if spec.replicated else 0  # only replica 0 is written
+            if spec.is_tied_copy:
+                replica_id += 1
             if not parameter.requires_grad:  # a frozen router or its bias, which the export needs
                 shards = {"weights": parameter.data.view(-1)}
-                replica += parallel_state.get_data_parallel_rank(with_context_parallel=True)
+                replica_id += parallel_state.get_data_parallel_rank(with_context_parallel=True)
             for kind, shard in shards.items():
-                for offset, view in _rectangles(shard, first, parameter.shape):
-                    for start, local, length in mapped.runs:
-                        dim = mapped.dim
-                        low, high = max(local, offset[dim]), min(local + length, offset[dim] + view.shape[dim])
-                        if low < high:
-                            part = view.narrow(dim, low - offset[dim], high - low)
-                            place = (*offset[:dim], start + low - local, *offset[dim + 1 :])
-                            key = f"{kind}/{mapped.name}"
-                            layout = tuple(part.shape), mapped.shape, place, None
-                            yield ShardedTensor(key, part, part.dtype, *layout, replica_id=replica), part
+                for offset, rectangle in _rectangles(shard, shard_start, parameter.shape):
+                    for hf_offset, view in _hf_pieces(spec, offset, rectangle):
+                        yield ShardedTensor(
+                            key=f"{kind}/{spec.name}",
+                            data=view,
+                            dtype=view.dtype,
+                            local_shape=tuple(view.shape),
+                            global_shape=spec.shape,
+                            global_offset=hf_offset,
+                            axis_fragmentations=None,
+                            replica_id=replica_id,
+                        )
 
 
-class _DeferredSave(strategies.TorchDistSaveShardedStrategy):
-    """Stops before the writing. Megatron's own background writer needs a further package, and a GPU."""
-
-    def save(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Path) -> None:
-        by_key, *_ = strategies._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, True)
-        self.tensors = strategies.mcore_to_pyt_state_dict(by_key, False)
-
-
-def _rectangles(shard: Tensor, first: int, shape: torch.Size) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    """A run of a flattened matrix is the end of one row, whole rows, and the start of another."""
+def _rectangles(shard: Tensor, shard_start: int, shape: torch.Size) -> Iterator[tuple[Offset, Tensor]]:
+    """Cuts a shard of a flattened parameter into the end of one matrix row, whole rows, and the start of another."""
     if len(shape) == 1:
-        yield (first,), shard
+        yield (shard_start,), shard
         return
     width = shape[1]
-    head = min(len(shard), -first % width)
-    body = (len(shard) - head) // width * width
-    for start, stop in ((0, head), (head, head + body), (head + body, len(shard))):
+    body_start = min(len(shard), -shard_start % width)
+    body_stop = body_start + (len(shard) - body_start) // width * width
+    for start, stop in pairwise([0, body_start, body_stop, len(shard)]):
         if start < stop:
-            yield divmod(first + start, width), shard[start:stop].view(-1, min(width, stop - start))
+            yield divmod(shard_start + start, width), shard[start:stop].view(-1, min(width, stop - start))
+
+
+def _hf_pieces(spec: ShardSpec, offset: Offset, rectangle: Tensor) -> Iterator[tuple[Offset, Tensor]]:
+    """Yields the parts of a parameter's rectangle that belong to one Hugging Face tensor, with their offsets there."""
+    dim = spec.dim
+    for hf_start, local_start, length in spec.slices:
+        start = max(local_start, offset[dim])
+        stop = min(local_start + length, offset[dim] + rectangle.shape[dim])
+        if start < stop:
+            hf_offset = (*offset[:dim], hf_start + start - local_start, *offset[dim + 1 :])
+            yield hf_offset, rectangle.narrow(dim, start - offset[dim], stop - start)

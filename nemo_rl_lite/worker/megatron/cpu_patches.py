@@ -20,7 +20,9 @@ from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
 from nemo_rl_lite.worker.ops.matmul import product
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+# From glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
 
 
 def install(threads: int, heap_bytes: int) -> None:
@@ -59,21 +61,25 @@ def install(threads: int, heap_bytes: int) -> None:
 
 
 def _keep_heap(size: int) -> None:
-    """By default each large tensor is a fresh mapping of small pages, whose faults cost a third of the step."""
+    """Makes glibc keep freed memory, on huge pages.
+
+    By default each large tensor is a fresh mapping of small pages, whose faults cost a third of the step.
+    """
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p
     libc.mallopt(M_MMAP_MAX, 0)
     libc.mallopt(M_TRIM_THRESHOLD, -1)
-    if start := libc.malloc(ctypes.c_size_t(size)):  # only addresses: no page exists until it is written to
+    start = libc.malloc(ctypes.c_size_t(size))  # only addresses: no page exists until it is written to
+    if start:
         libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(start))
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """DDP's work in place, and for a group of one gloo would still copy the whole buffer three times."""
+    """Skips one of DDP's in-place collectives in a group of one, where gloo would copy the buffer three times."""
 
-    def call(whole: torch.Tensor, part: torch.Tensor, group: Any, **options: Any) -> Any:
-        return None if group.size() == 1 else collective(whole, part, group=group, **options)
+    def call(output: torch.Tensor, source: torch.Tensor, group: Any, **options: Any) -> Any:
+        return None if group.size() == 1 else collective(output, source, group=group, **options)
 
     return call
 
@@ -89,11 +95,13 @@ def _already_on_cpu(value: Any, as_numpy: bool = False, **_: object) -> Any:
 
 def _l2_norm(_: int, __: object, lists: list[list[torch.Tensor]], *___: object) -> tuple[torch.Tensor, None]:
     # torch.norm adds float32 squares in order, which on an embedding's millions loses the third digit.
-    squares = (part.dot(part).item() for tensor in lists[0] for part in tensor.flatten().split(2**18))
+    squares = (chunk.dot(chunk).item() for tensor in lists[0] for chunk in tensor.flatten().split(2**18))
     return torch.tensor([sum(squares) ** 0.5]), None
 
 
 class _NoStream:
+    """Stands in for a CUDA stream, and for its events."""
+
     def __init__(self, *args: object, **kwargs: object) -> None: ...
     def wait_stream(self, stream: object) -> None: ...
     def synchronize(self) -> None: ...
@@ -113,7 +121,7 @@ def _without_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.T
 
 
 def _cuda_names_for_the_optimizer(real_type: Callable[..., Any]) -> Callable[..., Any]:
-    """The distributed optimizer compares `param.type()` with "torch.cuda.FloatTensor"."""
+    """Gives the distributed optimizer CUDA's type names: it compares `param.type()` with "torch.cuda.FloatTensor"."""
 
     def type_name(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         name = real_type(self, *args, **kwargs)

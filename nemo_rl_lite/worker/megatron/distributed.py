@@ -11,11 +11,14 @@ from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.megatron import cpu_patches
 
 TIMEOUT = timedelta(days=1)
-"""Of every process group. The driver's watch over the workers ends a hung run long before it."""
+"""The time-out of every process group. The driver's watch over the workers ends a hung run long before it."""
 
 
 def join(plan: Plan, rank: int, rendezvous: str) -> None:
-    """`rendezvous` is a `torch.distributed` init method. A GPU worker's device is the first that it can see."""
+    """Starts the process groups. `rendezvous` is a `torch.distributed` init method.
+
+    A GPU worker's device is the first that it can see.
+    """
     if plan.settings.cluster.num_nodes == 1:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if plan.device == "cpu":
@@ -28,8 +31,8 @@ def join(plan: Plan, rank: int, rendezvous: str) -> None:
     backend = "gloo" if plan.device == "cpu" else "nccl"
     dist.init_process_group(backend, rendezvous, timeout=TIMEOUT, rank=rank, world_size=plan.layout.world_size)
     parallel_state.initialize_model_parallel(
-        plan.layout.tp,
-        plan.layout.pp,
+        tensor_model_parallel_size=plan.layout.tp,
+        pipeline_model_parallel_size=plan.layout.pp,
         context_parallel_size=plan.layout.cp,
         expert_model_parallel_size=plan.layout.ep,
         expert_tensor_parallel_size=1,
@@ -40,34 +43,5 @@ def join(plan: Plan, rank: int, rendezvous: str) -> None:
 
 
 def new_host_group() -> dist.ProcessGroup:
-    """Of all ranks, for tensors in host memory. A new group does not inherit the world's time-out."""
+    """Returns a group of all ranks, for tensors in host memory. A new group does not inherit the world's time-out."""
     return dist.new_group(backend="gloo", timeout=TIMEOUT)
-
-
-def uses_triton(tensor: torch.Tensor) -> bool:
-    """Triton's interpreter runs the GPU kernels on CPU tensors, slowly."""
-    return tensor.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"
-
-
-def all_gather(tensor: torch.Tensor, group: dist.ProcessGroup, dim: int = 0) -> torch.Tensor:
-    """All ranks' tensors, joined along `dim` in rank order."""
-    if group.size() == 1:
-        return tensor
-    whole = tensor.new_empty(group.size() * len(tensor), *tensor.shape[1:])
-    dist.all_gather_into_tensor(whole, tensor.contiguous(), group=group)
-    return whole if dim == 0 else torch.cat(whole.chunk(group.size()), dim)
-
-
-def all_reduce(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """Sums in place."""
-    if group.size() > 1:
-        dist.all_reduce(tensor, group=group)
-    return tensor
-
-
-def reduce_scatter(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    if group.size() == 1:
-        return tensor
-    part = tensor.new_empty(len(tensor) // group.size(), *tensor.shape[1:])
-    dist.reduce_scatter_tensor(part, tensor, group=group)
-    return part

@@ -14,7 +14,7 @@ from torch import Tensor
 from nemo_rl_lite.models import hf_writer, stacked_experts
 from nemo_rl_lite.models.architecture import Architecture
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.worker.megatron.gather import Gatherer, Held
+from nemo_rl_lite.worker.megatron.gather import Gatherer, TensorInfo
 from nemo_rl_lite.worker.megatron.weight_map import ShardSpec
 from nemo_rl_lite.worker.megatron.weights import whole_tensors
 
@@ -25,45 +25,47 @@ type Round = dict[int, list[str]]
 def export(
     plan: Plan, model: Any, weights: list[ShardSpec], adapters: list[ShardSpec], base_model: str, folder: Path
 ) -> None:
-    """On all ranks. Adapters are merged into the weights, and also written alone."""
-    rank, alpha = dist.get_rank(), plan.settings.policy.megatron_cfg.peft.alpha
+    """Writes the model, on all ranks. Adapters are merged into the weights, and also written alone."""
+    rank = dist.get_rank()
+    alpha = plan.settings.policy.megatron_cfg.peft.alpha
     gatherer = Gatherer(weights + adapters, model.get_parameter)
-    own = _own_tensors(gatherer, _rounds(plan.model, gatherer.tensors), alpha)
+    local_tensors = _tensors_to_write(gatherer, _plan_rounds(plan.model, gatherer.tensors), alpha)
     parts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(parts, hf_writer.write_part(plan.model, own, folder, rank))
+    dist.all_gather_object(parts, hf_writer.write_part(plan.model, local_tensors, folder, rank))
     if rank == 0:
         hf_writer.join_parts(parts, folder)
     if plan.uses_lora:  # peft reads them from one file
-        alone = {name: tensor.cpu() for name, tensor in whole_tensors(adapters, model.get_parameter)}
+        adapter_tensors = {name: tensor.cpu() for name, tensor in whole_tensors(adapters, model.get_parameter)}
         if rank == 0:
-            hf_writer.write_adapters(plan.model, alone, alpha, base_model, folder)
+            hf_writer.write_adapters(plan.model, adapter_tensors, alpha, base_model, folder)
 
 
-def _own_tensors(gatherer: Gatherer, rounds: list[Round], alpha: float) -> Iterator[tuple[str, Tensor]]:
-    """All writers get their next tensor before any writes, so that they write side by side."""
+def _tensors_to_write(gatherer: Gatherer, rounds: list[Round], alpha: float) -> Iterator[tuple[str, Tensor]]:
+    """Yields what this rank writes. All writers get their next tensor before any writes, so they write side by side."""
     for this_round in rounds:
         received = {}
         for writer, names in this_round.items():
             for name in names:
-                if (whole := gatherer.gather(name, writer)) is not None:
+                whole = gatherer.gather(name, writer)
+                if whole is not None:
                     received[name] = whole.cpu()
         weights = [(name, tensor) for name, tensor in received.items() if not hf_writer.adapted_weight(name)]
         yield from hf_writer.merged(weights, received, alpha)
 
 
-def _rounds(model: Architecture, tensors: dict[str, Held]) -> list[Round]:
-    """The same on every rank. A stored tensor goes to the holder that has least to write so far."""
-    ingredients = defaultdict(list)
+def _plan_rounds(model: Architecture, tensors: dict[str, TensorInfo]) -> list[Round]:
+    """Plans the writing, alike on every rank. A stored tensor goes to the holder that has least to write so far."""
+    sources = defaultdict(list)
     for name in sorted(tensors):
-        ingredients[stacked_experts.stored_name(model, hf_writer.adapted_weight(name) or name)].append(name)
-    fits_one_file = sum(held.bytes for held in tensors.values()) <= hf_writer.FILE_BYTES
-    bytes_of: Counter[int] = Counter()
-    turns_of: Counter[int] = Counter()
+        sources[stacked_experts.stored_name(model, hf_writer.adapted_weight(name) or name)].append(name)
+    fits_one_file = sum(info.bytes for info in tensors.values()) <= hf_writer.FILE_BYTES
+    bytes_by_writer: Counter[int] = Counter()
+    rounds_by_writer: Counter[int] = Counter()
     rounds: defaultdict[int, Round] = defaultdict(dict)
-    for names in ingredients.values():
+    for names in sources.values():
         holders = sorted({holder for name in names for holder in tensors[name].holders})
-        writer = 0 if fits_one_file else min(holders, key=lambda holder: bytes_of[holder])
-        rounds[turns_of[writer]][writer] = names
-        turns_of[writer] += 1
-        bytes_of[writer] += sum(tensors[name].bytes for name in names)
+        writer = 0 if fits_one_file else min(holders, key=lambda holder: bytes_by_writer[holder])
+        rounds[rounds_by_writer[writer]][writer] = names
+        rounds_by_writer[writer] += 1
+        bytes_by_writer[writer] += sum(tensors[name].bytes for name in names)
     return list(rounds.values())

@@ -1,147 +1,142 @@
-"""The parts that we put into Megatron's layers, and the choice between Transformer Engine's and Megatron's own."""
+"""The modules that we put into Megatron's layers, and the choice between Transformer Engine's and Megatron's own."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.worker.megatron.distributed import uses_triton
+from nemo_rl_lite.worker.megatron.compat import ContextCarrier
+from nemo_rl_lite.worker.ops.device import uses_triton
 
 CLAMPED_GATE_SCALE = 1.702
-"""With it, gpt-oss's sigmoid gate approximates a GELU."""
+"""With this scale, gpt-oss's sigmoid gate approximates a GELU."""
 
 
-def own_layers(plan: Plan) -> range:
+def stage_layers(plan: Plan) -> range:
+    """Returns the layers of this rank's pipeline stage, by Hugging Face's numbers."""
     return plan.layout.stages(plan.model.layers)[parallel_state.get_pipeline_model_parallel_rank()]
 
 
-class AttentionContext(PackedSeqParams):
-    """Travels through the model as its `packed_seq_params`, and does the attention of every layer.
-
-    It is an argument and never a global, because recompute runs attention again in the backward pass.
-    """
-
-    decodes = False
-    takes_projection = False
-    """Whether `attend_to_projection` stands in for Megatron's steps between the two linear layers."""
-    rotate: Callable[[Tensor], Tensor]
-
-    def __init__(self, counts: Tensor | None = None) -> None:
-        """`counts` are `Microbatch.counts`, for the routers."""
-        super().__init__(qkv_format="thd")
-        self.counts = counts
-        self.routes: dict[int, Tensor] = {}
-        """For each layer with experts, counted among those alone: the experts that this rank's tokens chose."""
-        self.replayed: Tensor | None = None
-        """The experts that this rank's tokens must take, as [tokens, layers with experts, top k]."""
-        self.balance: Callable[[int, Tensor, Tensor], Tensor] | None = None
-        """From a layer, its router's scores and the chosen experts: that layer's weighted load-balancing loss."""
-
-    def attend(self, slot: "CoreAttention", query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Tensors are [tokens, heads, head size], before RoPE."""
-        raise NotImplementedError
-
-    def attend_to_projection(self, slot: "CoreAttention", qkv: Tensor, norms: tuple[Tensor, Tensor] | None) -> Tensor:
-        """`qkv` is [tokens, KV heads, their queries + 2, head size]. `norms` weigh queries and keys, if any do."""
-        raise NotImplementedError
-
-    def observe(self, slot: "CoreAttention", *planes: Tensor) -> None:
-        """The sampler's prefill fills its cache here."""
+def hf_layer_index(layer_number: int) -> int:
+    """Returns Hugging Face's index of a layer. Megatron counts from 1, and attention and MLP as a layer each."""
+    return (layer_number - 1) // 2
 
 
 class CoreAttention(torch.nn.Module):
-    """Fills Megatron's `core_attention`."""
+    """Fills Megatron's `core_attention`, and is the `AttentionLayer` that a context sees."""
 
     def __init__(self, plan: Plan, config: TransformerConfig, layer_number: int, **_: object) -> None:
         super().__init__()
-        model, layer = plan.model, (layer_number - 1) // 2
-        self.index, self.is_latent = own_layers(plan).index(layer), model.latent is not None
+        model = plan.model
+        layer = hf_layer_index(layer_number)
+        self.index = stage_layers(plan).index(layer)
+        self.is_mla = model.latent is not None
         self.window = model.sliding_window if layer in model.windowed_layers else None
         self.sinks = None
         if model.sinks:
             self.sinks = torch.nn.Parameter(torch.empty(model.heads // plan.layout.tp, dtype=config.params_dtype))
-            tensor_parallel.set_tensor_model_parallel_attributes(self.sinks, True, 0, 1)
+            tensor_parallel.set_tensor_model_parallel_attributes(self.sinks, is_parallel=True, dim=0, stride=1)
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, *_: object, packed_seq_params: AttentionContext, **__: object
+        self, q: Tensor, k: Tensor, v: Tensor, *_: object, packed_seq_params: ContextCarrier, **__: object
     ) -> Tensor:
-        return packed_seq_params.attend(self, q, k, v)
+        return packed_seq_params.context.attend(self, q, k, v)
 
 
 class Attention(SelfAttention):
-    """Megatron's, with a short cut for decoding, where each of its copies and norms would be one more kernel."""
+    """Megatron's attention, with a short cut for decoding, where each of its copies and norms would be a kernel."""
 
-    def forward(self, hidden: Tensor, *arguments: Any, packed_seq_params: AttentionContext, **options: Any) -> Any:
+    def forward(self, hidden: Tensor, *arguments: Any, packed_seq_params: ContextCarrier, **options: Any) -> Any:
+        context = packed_seq_params.context
         splits_kv_heads = self.config.num_query_groups < self.world_size
-        if splits_kv_heads or not packed_seq_params.takes_projection:
+        if splits_kv_heads or not context.takes_fused_qkv:
             return super().forward(hidden, *arguments, packed_seq_params=packed_seq_params, **options)
         qkv, _ = self.linear_qkv(hidden)
         qkv = qkv.view(len(qkv), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
-        norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.config.qk_layernorm else None
-        out = packed_seq_params.attend_to_projection(self.core_attention, qkv, norms)
+        qk_norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.config.qk_layernorm else None
+        out = context.attend_fused_qkv(self.core_attention, qkv, qk_norms)
         return self.linear_proj(out.view(len(out), 1, -1))
 
 
 class SwiGLU(torch.nn.Module):
-    """Takes the gate and the linear half side by side. With a `clamp` it is gpt-oss's variant."""
+    """The MLP's activation, of the gate and up projections side by side. With a `clamp` it is gpt-oss's variant."""
 
     def __init__(self, clamp: float | None, fused: bool, **_: object) -> None:
         super().__init__()
-        self.clamp, self.fused = clamp, fused
+        self.clamp = clamp
+        self.fused = fused
 
-    def forward(self, both: Tensor) -> Tensor:
-        if self.fused and uses_triton(both):
+    def forward(self, gate_up: Tensor) -> Tensor:
+        if self.fused and uses_triton(gate_up):
             from nemo_rl_lite.worker.ops import layer_kernels
 
-            return layer_kernels.SwiGLU.apply(both, self.clamp, CLAMPED_GATE_SCALE if self.clamp else 1.0)
-        gate, linear = both.chunk(2, -1)
+            return layer_kernels.SwiGLU.apply(gate_up, self.clamp, CLAMPED_GATE_SCALE if self.clamp else 1.0)
+        gate, up = gate_up.chunk(2, -1)
         if not self.clamp:
-            return torch.nn.functional.silu(gate) * linear
+            return torch.nn.functional.silu(gate) * up
         gate = gate.clamp(max=self.clamp)
-        return gate * (CLAMPED_GATE_SCALE * gate).sigmoid() * (linear.clamp(-self.clamp, self.clamp) + 1)
+        return gate * (CLAMPED_GATE_SCALE * gate).sigmoid() * (up.clamp(-self.clamp, self.clamp) + 1)
 
 
 @dataclass(frozen=True)
 class LayerClasses:
+    """The classes that a model is built from: Transformer Engine's, or else Megatron's own."""
+
     norm: Any
-    column: Any
-    row: Any
+    column_linear: Any
+    row_linear: Any
     activation: Any
     pre_norm: Any
-    normed_column: Any
-    """With `pre_norm` before it. Transformer Engine does both in this one layer."""
+    normed_column_linear: Any
+    """The linear layer that follows `pre_norm`. Transformer Engine does both in this one layer."""
 
     @classmethod
     def of(cls, plan: Plan) -> "LayerClasses":
         clamp = plan.model.experts.clamp if plan.model.experts else None
         activation = partial(SwiGLU, clamp, plan.kernels.fused_layers)
         if not plan.transformer_engine:
-            column = tensor_parallel.ColumnParallelLinear
-            return cls(RMSNorm, column, tensor_parallel.RowParallelLinear, activation, RMSNorm, column)
+            return cls(
+                norm=RMSNorm,
+                column_linear=tensor_parallel.ColumnParallelLinear,
+                row_linear=tensor_parallel.RowParallelLinear,
+                activation=activation,
+                pre_norm=RMSNorm,
+                normed_column_linear=tensor_parallel.ColumnParallelLinear,
+            )
         from megatron.core.extensions import transformer_engine as te
 
-        plain = te.TENorm, te.TEColumnParallelLinear, te.TERowParallelLinear, activation
-        if plan.uses_lora:  # an adapter needs the norm's output, which the fused layer keeps to itself
-            return cls(*plain, te.TENorm, te.TEColumnParallelLinear)
-        return cls(*plain, IdentityOp, te.TELayerNormColumnParallelLinear)
+        fused = fuses_norms(plan)
+        return cls(
+            norm=te.TENorm,
+            column_linear=te.TEColumnParallelLinear,
+            row_linear=te.TERowParallelLinear,
+            activation=activation,
+            pre_norm=IdentityOp if fused else te.TENorm,
+            normed_column_linear=te.TELayerNormColumnParallelLinear if fused else te.TEColumnParallelLinear,
+        )
+
+
+def fuses_norms(plan: Plan) -> bool:
+    """Returns whether a norm is part of the next linear layer. An adapter needs the norm's output, which that hides."""
+    return plan.transformer_engine and not plan.uses_lora
 
 
 class RMSNorm(torch.nn.RMSNorm):
+    """PyTorch's norm, with the arguments that Megatron builds one with."""
+
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: object) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
         mark_replicated(self, config)
 
 
 def mark_replicated(module: torch.nn.Module, config: TransformerConfig) -> None:
-    """Under SP each rank sees only its own tokens. Without this tag the gradients are not summed, silently."""
+    """Has a module's gradients summed over TP under SP, where a rank sees only its tokens. Nothing warns without it."""
     for parameter in module.parameters():
         vars(parameter)["sequence_parallel"] = config.sequence_parallel

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
@@ -18,21 +18,27 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.worker.megatron import moe
-from nemo_rl_lite.worker.megatron.layers import Attention, AttentionContext, CoreAttention, LayerClasses
+from nemo_rl_lite.worker.megatron import compat, moe
+from nemo_rl_lite.worker.megatron.layers import Attention, CoreAttention, LayerClasses
 from nemo_rl_lite.worker.megatron.mla import LatentAttention
-from nemo_rl_lite.worker.ops.matmul import accumulate_product
+from nemo_rl_lite.worker.ops.attention_context import AttentionContext
 
 
 def run_stage(model: torch.nn.Module, tokens: Tensor, context: AttentionContext) -> Any:
-    """The next stage's input. On the last: the hidden states, of own tokens under SP, and own rows of the head."""
+    """Runs this pipeline stage, and returns the next one's input.
 
-    def finish(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: object) -> Any:
+    The last stage returns the hidden states, of this rank's tokens under SP, and this rank's shard of the output head.
+    """
+
+    def skip_head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: object) -> Any:
         head = output_layer.weight if output_weight is None else output_weight
         ensure_params_ready([head])  # the layer's own forward hook never runs
         return hidden_states[:, 0], head
 
-    return model(tokens[None], None, None, packed_seq_params=context, output_processor=finish)
+    carrier = compat.ContextCarrier(context)
+    return model(
+        tokens[None], position_ids=None, attention_mask=None, packed_seq_params=carrier, output_processor=skip_head
+    )
 
 
 def run_all_stages(plan: Plan, model: Any, tokens: Tensor, context: AttentionContext) -> tuple[Tensor, Tensor] | None:
@@ -50,53 +56,55 @@ def run_all_stages(plan: Plan, model: Any, tokens: Tensor, context: AttentionCon
 
 
 def build_model(plan: Plan) -> HybridModel:
-    """With its weights allocated and not yet set."""
-    shape, stages = plan.model, plan.layout.stages(plan.model.layers)
+    """Returns this rank's stage of the model, with its weights allocated and not yet set."""
     with torch.device(plan.device):
         model = HybridModel(
-            _config(plan),
-            _stack(plan),
-            plan.layout.padded_vocab_size(shape.vocab_size),
-            plan.max_length,
-            "|".join("".join("*E" if shape.has_experts(layer) else "*-" for layer in stage) for stage in stages),
+            config=_config(plan),
+            hybrid_stack_spec=_stack_spec(plan),
+            vocab_size=plan.layout.padded_vocab_size(plan.model.vocab_size),
+            max_sequence_length=plan.max_length,
+            hybrid_layer_pattern=_layer_pattern(plan),
             pre_process=parallel_state.is_pipeline_first_stage(),
             post_process=parallel_state.is_pipeline_last_stage(),
-            share_embeddings_and_output_weights=shape.tied_head,
-            position_embedding_type="none",  # Megatron's RoPE ignores positions; the Attender applies ours
+            share_embeddings_and_output_weights=plan.model.tied_head,
+            position_embedding_type="none",  # Megatron's RoPE ignores positions; the attention context applies ours
         )
-    for module in model.modules():
-        # Megatron's own switch for this also covers the output layer, where it needs APEX.
-        if hasattr(module, "fuse_wgrad_accumulation"):
-            module.fuse_wgrad_accumulation = not plan.uses_lora
-        elif isinstance(module, tensor_parallel.ColumnParallelLinear | tensor_parallel.RowParallelLinear):
-            module.gradient_accumulation_fusion = module is not getattr(model, "output_layer", None)
-    tensor_parallel.layers.fused_weight_gradient_mlp_cuda = _InPlaceWeightGradient
+    compat.accumulate_weight_gradients_in_place(model, plan.uses_lora)
     return model
 
 
+def _layer_pattern(plan: Plan) -> str:
+    """Returns the layers in Megatron's notation: "*" is attention, "-" an MLP, "E" an MoE, and "|" ends a stage."""
+    stages = []
+    for layers in plan.layout.stages(plan.model.layers):
+        stages.append("".join("*E" if plan.model.has_experts(layer) else "*-" for layer in layers))
+    return "|".join(stages)
+
+
 def _config(plan: Plan) -> TransformerConfig:
-    shape, layout, settings = plan.model, plan.layout, plan.settings.policy.megatron_cfg
-    # The switch is named for Transformer Engine, but makes Megatron call the activation in `LayerClasses`.
-    options: dict[str, Any] = {"activation_func": F.silu, "use_te_activation_func": True}
-    if shape.experts:
-        options |= moe.config_options(shape.experts, plan.groups_experts_in_engine)
+    architecture = plan.model
+    layout = plan.layout
+    settings = plan.settings.policy.megatron_cfg
+    options: dict[str, Any] = {"activation_func": F.silu, **compat.CUSTOM_ACTIVATION_OPTIONS}
+    if architecture.experts:
+        options |= moe.config_options(architecture.experts, plan.groups_experts_in_engine)
     if settings.activation_checkpointing:
         options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
     if settings.fp8_cfg.enabled:
         recipe = settings.fp8_cfg.fp8_recipe
         options |= {"fp8": "hybrid" if recipe in ("tensorwise", "delayed") else "e4m3", "fp8_recipe": recipe}
     return TransformerConfig(
-        num_layers=2 * shape.layers,  # attention and MLP count as a layer each
-        hidden_size=shape.hidden_size,
-        ffn_hidden_size=shape.mlp_size or None,
-        num_attention_heads=shape.heads,
-        num_query_groups=shape.kv_heads,
-        kv_channels=shape.head_size,
+        num_layers=2 * architecture.layers,  # attention and MLP count as a layer each
+        hidden_size=architecture.hidden_size,
+        ffn_hidden_size=architecture.mlp_size or None,
+        num_attention_heads=architecture.heads,
+        num_query_groups=architecture.kv_heads,
+        kv_channels=architecture.head_size,
         normalization="RMSNorm",
-        layernorm_epsilon=shape.norm_epsilon,
-        qk_layernorm=shape.qk_norm,
-        add_qkv_bias=shape.qkv_bias,
-        add_bias_linear=shape.other_biases,
+        layernorm_epsilon=architecture.norm_epsilon,
+        qk_layernorm=architecture.qk_norm,
+        add_qkv_bias=architecture.qkv_bias,
+        add_bias_linear=architecture.other_biases,
         gated_linear_unit=True,
         hidden_dropout=0.0,
         attention_dropout=0.0,
@@ -118,39 +126,42 @@ def _config(plan: Plan) -> TransformerConfig:
     )
 
 
-def _stack(plan: Plan) -> ModuleSpec:
-    parts = LayerClasses.of(plan)
-    head_norm = parts.norm if plan.model.qk_norm else None
-    slots = SelfAttentionSubmodules(
-        linear_qkv=parts.normed_column,
-        core_attention=partial(CoreAttention, plan),
-        linear_proj=parts.row,
-        q_layernorm=head_norm,
-        k_layernorm=head_norm,
+def _stack_spec(plan: Plan) -> ModuleSpec:
+    classes = LayerClasses.of(plan)
+    dense_mlp = MLPSubmodules(
+        linear_fc1=classes.normed_column_linear, linear_fc2=classes.row_linear, activation_func=classes.activation
     )
-    norm, attention = parts.pre_norm, ModuleSpec(Attention, {"attn_mask_type": AttnMaskType.causal}, slots)
-    if plan.model.latent:
-        norm, attention = parts.norm, ModuleSpec(LatentAttention, {"plan": plan})
-    linears = MLPSubmodules(linear_fc1=parts.normed_column, linear_fc2=parts.row, activation_func=parts.activation)
-    mlp, add = partial(MLP.as_mlp_submodule, submodules=linears), get_bias_dropout_add
-
-    def layer(**submodules: Any) -> ModuleSpec:
-        return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**submodules))
-
     layers = HybridStackSubmodules(
-        attention_layer=layer(input_layernorm=norm, self_attention=attention, self_attn_bda=add),
-        mlp_layer=layer(pre_mlp_layernorm=parts.pre_norm, mlp=mlp, mlp_bda=add),
-        final_norm=parts.norm,
+        attention_layer=_attention_layer_spec(plan, classes),
+        mlp_layer=_mlp_layer_spec(classes.pre_norm, partial(MLP.as_mlp_submodule, submodules=dense_mlp)),
+        final_norm=classes.norm,
     )
     if plan.model.experts:
-        experts = moe.moe_builder(plan, parts)
-        layers.moe_layer = layer(pre_mlp_layernorm=parts.norm, mlp=experts, mlp_bda=add)
+        layers.moe_layer = _mlp_layer_spec(classes.norm, moe.moe_builder(plan, classes))
     return ModuleSpec(HybridStack, submodules=layers)
 
 
-class _InPlaceWeightGradient:
-    """Stands in for APEX's extension, which Megatron's own layers call to add to a weight's gradient in place."""
+def _attention_layer_spec(plan: Plan, classes: LayerClasses) -> ModuleSpec:
+    if plan.model.latent:
+        norm = classes.norm
+        attention = ModuleSpec(LatentAttention, params={"plan": plan})
+    else:
+        norm = classes.pre_norm
+        qk_norm = classes.norm if plan.model.qk_norm else None
+        submodules = SelfAttentionSubmodules(
+            linear_qkv=classes.normed_column_linear,
+            core_attention=partial(CoreAttention, plan),
+            linear_proj=classes.row_linear,
+            q_layernorm=qk_norm,
+            k_layernorm=qk_norm,
+        )
+        attention = ModuleSpec(Attention, params={"attn_mask_type": AttnMaskType.causal}, submodules=submodules)
+    layer = TransformerLayerSubmodules(
+        input_layernorm=norm, self_attention=attention, self_attn_bda=get_bias_dropout_add
+    )
+    return ModuleSpec(TransformerLayer, submodules=layer)
 
-    @staticmethod
-    def wgrad_gemm_accum_fp32(inputs: Tensor, output_gradient: Tensor, total: Tensor) -> None:
-        accumulate_product(total, output_gradient.T, inputs)
+
+def _mlp_layer_spec(norm: Any, mlp: Any) -> ModuleSpec:
+    layer = TransformerLayerSubmodules(pre_mlp_layernorm=norm, mlp=mlp, mlp_bda=get_bias_dropout_add)
+    return ModuleSpec(TransformerLayer, submodules=layer)

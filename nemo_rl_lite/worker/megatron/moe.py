@@ -13,14 +13,18 @@ from torch import Tensor
 
 from nemo_rl_lite.models.architecture import Experts
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.worker.megatron.distributed import all_gather, reduce_scatter, uses_triton
+from nemo_rl_lite.worker.megatron.compat import ContextCarrier, unrouted_padding_options
 from nemo_rl_lite.worker.megatron.grouped_experts import GroupedLinear, GroupedMLP
-from nemo_rl_lite.worker.megatron.layers import AttentionContext, LayerClasses
+from nemo_rl_lite.worker.megatron.layers import LayerClasses
 from nemo_rl_lite.worker.megatron.router import Router
+from nemo_rl_lite.worker.ops.attention_context import AttentionContext
+from nemo_rl_lite.worker.ops.collectives import all_gather, local_shard, reduce_scatter
+from nemo_rl_lite.worker.ops.device import uses_triton
 from nemo_rl_lite.worker.ops.expert_pairs import ExpertMatrices, LoopedPairs, Pairs
 
 
 def config_options(experts: Experts, fused: bool) -> dict[str, Any]:
+    """Returns the MoE fields of Megatron's `TransformerConfig`. `fused` selects Transformer Engine's kernels."""
     return {
         "num_moe_experts": experts.count,
         "moe_router_topk": experts.top_k,
@@ -29,30 +33,39 @@ def config_options(experts: Experts, fused: bool) -> dict[str, Any]:
         "moe_ffn_hidden_size": experts.size,
         "moe_shared_expert_intermediate_size": experts.shared_size or None,
         "moe_token_dispatcher_type": "alltoall",
-        # Our router drops no token. With any capacity set, the dispatcher lets padding go to no expert.
-        "moe_expert_capacity_factor": float(experts.count),
         "moe_grouped_gemm": fused,
         "moe_permute_fusion": fused,
+        **unrouted_padding_options(experts.count),
     }
 
 
-def moe_builder(plan: Plan, parts: LayerClasses) -> Any:
-    mlp = MLPSubmodules(linear_fc1=parts.column, linear_fc2=parts.row, activation_func=parts.activation)
+def moe_builder(plan: Plan, classes: LayerClasses) -> Any:
+    """Returns what Megatron calls to build an MoE layer."""
     routed: Any = partial(GroupedMLP, plan)
     if plan.groups_experts_in_engine:
         from megatron.core.extensions import transformer_engine as te
 
-        grouped = te.TEColumnParallelGroupedLinear, te.TERowParallelGroupedLinear, parts.activation
-        routed = partial(TEGroupedMLP, submodules=GroupedMLPSubmodules(*grouped))
-    submodules = MoESubmodules(routed, partial(SharedExpertMLP, submodules=mlp), partial(Router, plan))
+        grouped = GroupedMLPSubmodules(
+            linear_fc1=te.TEColumnParallelGroupedLinear,
+            linear_fc2=te.TERowParallelGroupedLinear,
+            activation_func=classes.activation,
+        )
+        routed = partial(TEGroupedMLP, submodules=grouped)
+    shared = MLPSubmodules(
+        linear_fc1=classes.column_linear, linear_fc2=classes.row_linear, activation_func=classes.activation
+    )
+    submodules = MoESubmodules(
+        experts=routed, shared_experts=partial(SharedExpertMLP, submodules=shared), router=partial(Router, plan)
+    )
     return partial(MoE, plan, submodules=submodules)
 
 
 class MoE(MoELayer):
-    """Megatron's dispatcher waits for the host to learn how many tokens go where, which a CUDA graph cannot hold.
+    """An MoE layer whose decode step has fixed shapes.
 
-    So in a decode step every rank gathers all rows of its EP group, computes its own experts' part of each, and the
-    parts are summed on their way back. Every shape is then fixed.
+    Megatron's dispatcher waits for the host to learn how many tokens go where, which a CUDA graph cannot hold. So in a
+    decode step every rank gathers all tokens of its EP group, computes its local experts' part of each, and the parts
+    are summed on their way back.
     """
 
     def __init__(self, plan: Plan, **options: Any) -> None:
@@ -61,28 +74,34 @@ class MoE(MoELayer):
         for parameter in self.experts.parameters():
             parameter.sequence_parallel = False  # or else Megatron sums different experts' biases' gradients over TP
 
-    def forward(self, hidden: Tensor, *arguments: Any, packed_seq_params: AttentionContext, **options: Any) -> Any:
-        if not packed_seq_params.decodes:
+    def forward(self, hidden: Tensor, *arguments: Any, packed_seq_params: ContextCarrier, **options: Any) -> Any:
+        context = packed_seq_params.context
+        if not context.is_decode:
             return super().forward(hidden, *arguments, packed_seq_params=packed_seq_params, **options)
-        out = self._decode(hidden[:, 0], packed_seq_params)[:, None]
-        return out + self.shared_experts(hidden) if self.use_shared_expert else out, None
+        out = self._decode(hidden[:, 0], context)[:, None]
+        if self.use_shared_expert:
+            out = out + self.shared_experts(hidden)
+        return out, None
 
-    def _decode(self, own_rows: Tensor, context: AttentionContext) -> Tensor:
+    def _decode(self, local_tokens: Tensor, context: AttentionContext) -> Tensor:
         group = parallel_state.get_expert_model_parallel_group()
-        rows, count = all_gather(own_rows, group), self.num_local_experts
-        assert context.counts is not None
+        tokens = all_gather(local_tokens, group)
+        local_experts = self.num_local_experts
+        first_expert = group.rank() * local_experts
+        live = context.token_counts
+        assert live is not None
         pairs: Pairs
-        if self.grouped_gemm and uses_triton(rows):
+        if self.grouped_gemm and uses_triton(tokens):
             from nemo_rl_lite.worker.ops.expert_kernels import TritonPairs
 
-            chosen, weights = self.router.choose_fused(rows)
-            pairs = TritonPairs(chosen, context.counts, group.rank() * count, count, group.size() * count)
+            chosen, weights = self.router.choose_fused(tokens)
+            pairs = TritonPairs(chosen, live, first_expert, local_experts, group.size() * local_experts)
         else:
-            _, chosen, weights = self.router.choose(rows)
-            pairs = LoopedPairs(chosen, context.counts, group.rank() * count, count)
-        context.routes[self.router.ordinal] = chosen.chunk(group.size())[group.rank()]
-        both = self._linear("linear_fc1", pairs, rows)
-        out = self._linear("linear_fc2", pairs, self.experts.activation_func(both))
+            _, chosen, weights = self.router.choose(tokens)
+            pairs = LoopedPairs(chosen, live, first_expert, local_experts)
+        context.routes[self.router.moe_index] = local_shard(chosen, group)
+        gate_up = self._linear("linear_fc1", pairs, tokens)
+        out = self._linear("linear_fc2", pairs, self.experts.activation_func(gate_up))
         return reduce_scatter(pairs.combine(out, weights), group)
 
     def _linear(self, name: str, pairs: Pairs, inputs: Tensor) -> Tensor:
@@ -94,14 +113,15 @@ class MoE(MoELayer):
 
     @cached_property
     def _matrices(self) -> dict[str, ExpertMatrices]:
-        """Asked for once the optimizer has moved the weights into its buffers, where they stay."""
+        """The experts' weights, first asked for once the optimizer has moved them into its buffers, where they stay."""
         matrices = {}
         for name in ("linear_fc1", "linear_fc2"):
-            layer, count = getattr(self.experts, name), self.num_local_experts
+            layer = getattr(self.experts, name)
             if isinstance(layer, GroupedLinear):
-                matrices[name] = ExpertMatrices.stacked(layer.weight.data.unflatten(0, (count, -1)))
+                matrices[name] = ExpertMatrices.stacked(layer.weight.data.unflatten(0, (self.num_local_experts, -1)))
             else:
-                matrices[name] = ExpertMatrices.apart([getattr(layer, f"weight{at}").data for at in range(count)])
+                weights = [getattr(layer, f"weight{expert}").data for expert in range(self.num_local_experts)]
+                matrices[name] = ExpertMatrices.separate(weights)
         return matrices
 
     def _biases(self, layer: Any) -> Tensor | None:
@@ -110,4 +130,4 @@ class MoE(MoELayer):
         if isinstance(layer, GroupedLinear):
             assert layer.bias is not None
             return layer.bias.view(self.num_local_experts, -1)
-        return torch.stack([getattr(layer, f"bias{at}") for at in range(self.num_local_experts)])
+        return torch.stack([getattr(layer, f"bias{expert}") for expert in range(self.num_local_experts)])

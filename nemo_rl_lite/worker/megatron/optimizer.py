@@ -11,21 +11,26 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.worker.megatron import compat
+from nemo_rl_lite.worker.ops.collectives import local_shard
+from nemo_rl_lite.worker.ops.torch_compat import scale_all_
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    """Takes its float32 master weights from the model, which must hold the real ones by now."""
+    """DDP and AdamW for a model. The float32 master weights are copied from it, so it must hold the real ones."""
 
     def __init__(self, plan: Plan, model: Any) -> None:
         policy = plan.settings.policy
-        adam, overlap = policy.megatron_cfg.optimizer, policy.megatron_cfg.distributed_data_parallel_config
-        self.max_norm, self.gathers_late = policy.max_grad_norm, overlap.overlap_param_gather
-        buffers = DistributedDataParallelConfig(
+        adam = policy.megatron_cfg.optimizer
+        overlap = policy.megatron_cfg.distributed_data_parallel_config
+        self.max_norm = policy.max_grad_norm
+        self.overlaps_param_gather = overlap.overlap_param_gather
+        ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True, **overlap.model_dump()
         )
-        self.ddp = DistributedDataParallel(model.config, buffers, model)
+        self.ddp = DistributedDataParallel(model.config, ddp_config, model)
         # The loss is already divided by its global count, so Megatron must not divide by its own.
         model.config.finalize_model_grads_func = lambda chunks, _, **rest: finalize_model_grads(chunks, None, **rest)
         model.config.no_sync_func = self.ddp.no_sync
@@ -34,25 +39,26 @@ class Optimizer:
             bf16=model.config.bf16,
             params_dtype=model.config.params_dtype,
             use_distributed_optimizer=True,
-            overlap_param_gather=self.gathers_late,
+            overlap_param_gather=self.overlaps_param_gather,
         )
         self.megatron = get_megatron_optimizer(config, [self.ddp])
         self.is_stepping = False
         # Experts have an optimizer of their own, which is empty on a stage without any.
-        self._parts = [part for part in self.megatron.chained_optimizers if not part.is_stub_optimizer]
-        for group in self._groups():
+        self._chained = [chained for chained in self.megatron.chained_optimizers if not chained.is_stub_optimizer]
+        for group in self._param_groups():
             group["weight_decay"] = adam.weight_decay * group["wd_mult"]
             if "fused" in group:  # PyTorch's AdamW; Transformer Engine's is always fused
                 group["fused"] = True
-        for part in self._parts:
-            for shard in part.get_parameters():  # made now, so that a checkpoint has somewhere to load to
-                part.optimizer.state[shard] = {name: torch.zeros_like(shard) for name in MOMENTS}
-        self._count_from(0)
+        for chained in self._chained:
+            for shard in chained.get_parameters():  # made now, so that a checkpoint has somewhere to load to
+                chained.optimizer.state[shard] = {name: torch.zeros_like(shard) for name in MOMENTS}
+        self._set_step_count(0)
         self._holds_gradients = True
         self._reference: list[Tensor] = []
         if plan.keeps_reference and not plan.uses_lora:
             pinned = plan.device == "cuda"
-            self._reference = [torch.empty_like(s, device="cpu", pin_memory=pinned).copy_(s) for s in self._shards()]
+            for shard in self._param_shards():
+                self._reference.append(torch.empty_like(shard, device="cpu", pin_memory=pinned).copy_(shard))
 
     def zero_gradients(self) -> None:
         self.ddp.restore_grad_buffers(synchronize=False)
@@ -72,10 +78,8 @@ class Optimizer:
         self.megatron.prepare_grads()
         norm = float(self.megatron.get_grad_norm())
         if math.isfinite(norm):
-            shards = [shard.grad for group in self._groups() for shard in group["params"]]  # a rank may have none
-            if shards and self.max_norm and (scale := self.max_norm / (norm + 1e-6)) < 1:
-                torch._foreach_mul_(shards, scale)
-            for group in self._groups():
+            self._clip_gradients(norm)
+            for group in self._param_groups():
                 group["lr"] = learning_rate
             self.is_stepping = True
             self.megatron.step_with_ready_grads()
@@ -84,25 +88,25 @@ class Optimizer:
         return norm
 
     def finish_param_gather(self) -> None:
-        """With an overlapped gather, a rank holds stale weights after a step, outside its own shard."""
-        if self.gathers_late:
+        """Completes an overlapped gather, until which a rank's weights are stale outside its own shard."""
+        if self.overlaps_param_gather:
             self.ddp.start_param_sync(force_sync=True)
 
     def shard_of(self, parameter: Tensor) -> tuple[int, dict[str, Tensor]]:
-        """Where this rank's run of the flattened parameter starts, and its master weights and moments, if any."""
-        for part in self._parts:
-            if parameter in part.model_param_gbuf_map:
-                group, index = part.model_param_group_index_map[parameter]
-                shard = part.optimizer.param_groups[group]["params"][index]
-                moments = {name: part.optimizer.state[shard][name] for name in MOMENTS}
-                return part._get_model_param_range_map(parameter)["param"].start, {"weights": shard.detach(), **moments}
+        """Returns where this rank's shard of the flattened parameter starts, and its master weights and moments."""
+        for chained in self._chained:
+            found = compat.main_param_shard(chained, parameter)
+            if found:
+                start, shard = found
+                moments = {name: chained.optimizer.state[shard][name] for name in MOMENTS}
+                return start, {"weights": shard.detach(), **moments}
         return 0, {}
 
     def restored(self, updates: int) -> None:
-        """Comes after the shards have been written to."""
-        self._count_from(updates)
-        for part in self._parts:
-            part._copy_main_params_to_model_params()
+        """Brings the model and the step count in line with shards that a checkpoint was loaded into."""
+        self._set_step_count(updates)
+        for chained in self._chained:
+            compat.copy_main_params_to_model(chained)
         self.ddp.start_param_sync(force_sync=True)
 
     @contextmanager
@@ -110,32 +114,40 @@ class Optimizer:
         """Swaps the starting weights in. Each rank keeps only its own shard of them, in host memory."""
         assert self._reference, "The plan keeps no reference model."
         self.finish_param_gather()
-        current = [shard.clone() for shard in self._shards()]
-        self._install(self._reference)
+        current = [shard.clone() for shard in self._param_shards()]
+        self._load_param_shards(self._reference)
         try:
             yield
         finally:
-            self._install(current)
+            self._load_param_shards(current)
 
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for part in self._parts for group in part.param_groups]
+    def _clip_gradients(self, norm: float) -> None:
+        if not self.max_norm:
+            return
+        scale = self.max_norm / (norm + 1e-6)
+        gradients = [shard.grad for group in self._param_groups() for shard in group["params"]]
+        if scale < 1 and gradients:  # a rank may have none
+            scale_all_(gradients, scale)
 
-    def _count_from(self, updates: int) -> None:
+    def _param_groups(self) -> list[dict[str, Any]]:
+        return [group for chained in self._chained for group in chained.param_groups]
+
+    def _set_step_count(self, updates: int) -> None:
         self.updates = updates
-        for part in self._parts:
-            for group in part.optimizer.param_groups:
-                if "fused" not in group:
+        for chained in self._chained:
+            for group in chained.optimizer.param_groups:
+                if "fused" not in group:  # Transformer Engine counts by group, and PyTorch by tensor
                     group["step"] = updates
                     continue
                 for shard in group["params"]:
-                    part.optimizer.state[shard]["step"] = torch.full((), float(updates), device=shard.device)
+                    chained.optimizer.state[shard]["step"] = torch.full((), float(updates), device=shard.device)
 
-    def _install(self, sources: list[Tensor]) -> None:
-        for shard, source in zip(self._shards(), sources, strict=True):
+    def _load_param_shards(self, sources: list[Tensor]) -> None:
+        for shard, source in zip(self._param_shards(), sources, strict=True):
             shard.copy_(source, non_blocking=True)
         self.ddp.start_param_sync(force_sync=True)
 
-    def _shards(self) -> Iterator[Tensor]:
+    def _param_shards(self) -> Iterator[Tensor]:
         for buffer in self.ddp.buffers + self.ddp.expert_parallel_buffers:
-            group = buffer.data_parallel_group
-            yield from (bucket.param_data.chunk(group.size())[group.rank()] for bucket in buffer.buckets)
+            for bucket in buffer.buckets:
+                yield local_shard(bucket.param_data, buffer.data_parallel_group)

@@ -14,11 +14,11 @@ from torch import Tensor
 from nemo_rl_lite.planning.packing import Microbatch, pack, to_segments
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.types import Loss, Sample, SamplingParams
-from nemo_rl_lite.worker.megatron.distributed import all_reduce
 from nemo_rl_lite.worker.megatron.model import run_stage
 from nemo_rl_lite.worker.megatron.routing import BatchRouting, replay
 from nemo_rl_lite.worker.ops.attention import PackedAttentionContext
 from nemo_rl_lite.worker.ops.attention_kernels import to_device
+from nemo_rl_lite.worker.ops.collectives import all_reduce
 from nemo_rl_lite.worker.ops.head import Head
 from nemo_rl_lite.worker.ops.rope import Rope
 

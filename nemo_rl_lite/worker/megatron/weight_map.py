@@ -2,163 +2,201 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from megatron.core import parallel_state
 
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.worker.megatron.layers import own_layers
+from nemo_rl_lite.worker.megatron.layers import fuses_norms, stage_layers
+
+
+class Slice(NamedTuple):
+    """A stretch of a Hugging Face tensor along one dimension, and where it starts in a parameter."""
+
+    hf_start: int
+    local_start: int
+    length: int
 
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """A Hugging Face tensor, and the runs of it along `dim` that one of this rank's parameters holds."""
+    """A Hugging Face tensor, and the slices of it along `dim` that one of this rank's parameters holds."""
 
     name: str
     shape: tuple[int, ...]
     parameter: str
-    runs: list[tuple[int, int, int]]
-    """Start in the whole tensor, start in the parameter, length."""
+    slices: list[Slice]
     dim: int = 0
     replicated: bool = False
-    """Every TP rank holds all of it."""
-    of_expert: bool = False
-    is_copy: bool = False
-    """A tied head on another stage than the embedding."""
+    """Whether every TP rank holds all of the tensor."""
+    is_expert: bool = False
+    is_tied_copy: bool = False
+    """Whether this is a tied head on another stage than the embedding."""
 
 
 def own_mapping(plan: Plan) -> list[ShardSpec]:
-    each = plan.model.experts.count // plan.layout.ep if plan.model.experts else 0
-    first = each * parallel_state.get_expert_model_parallel_rank()
-    return list(_Mapper(plan, range(first, first + each)).stage(own_layers(plan)))
+    """Returns the specs of all tensors that this rank holds a shard of."""
+    local_experts = plan.model.experts.count // plan.layout.ep if plan.model.experts else 0
+    first_expert = local_experts * parallel_state.get_expert_model_parallel_rank()
+    return list(_Mapper(plan, range(first_expert, first_expert + local_experts)).stage(stage_layers(plan)))
 
 
-def all_names(plan: Plan) -> set[str]:
+def all_hf_names(plan: Plan) -> set[str]:
     experts = range(plan.model.experts.count if plan.model.experts else 0)
-    return {mapped.name for mapped in _Mapper(plan, experts).stage(range(plan.model.layers))}
+    return {spec.name for spec in _Mapper(plan, experts).stage(range(plan.model.layers))}
 
 
 class _Mapper:
-    def __init__(self, plan: Plan, experts: range) -> None:
-        self.plan, self.model, self.experts, self.hidden = plan, plan.model, experts, plan.model.hidden_size
-        self.tp, self.rank = plan.layout.tp, parallel_state.get_tensor_model_parallel_rank()
-        # Transformer Engine keeps a norm's weight in the linear layer that follows it.
-        self.fused_norms = plan.transformer_engine and not plan.uses_lora
+    """Lists this TP rank's specs. In its methods, `hf` and `ours` are a module's prefixes in the two namings."""
+
+    def __init__(self, plan: Plan, local_experts: range) -> None:
+        self.plan = plan
+        self.model = plan.model
+        self.local_experts = local_experts
+        self.hidden = plan.model.hidden_size
+        self.tp = plan.layout.tp
+        self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
 
     def stage(self, layers: range) -> Iterator[ShardSpec]:
-        model, rows = self.model, self.plan.layout.padded_vocab_size(self.model.vocab_size) // self.tp
-        runs = self._own([(0, 0, model.vocab_size)], rows)
-        table = ShardSpec(
-            "model.embed_tokens.weight", (model.vocab_size, self.hidden), "embedding.word_embeddings.weight", runs
+        model = self.model
+        vocab_shard = self.plan.layout.padded_vocab_size(model.vocab_size) // self.tp
+        embedding = ShardSpec(
+            name="model.embed_tokens.weight",
+            shape=(model.vocab_size, self.hidden),
+            parameter="embedding.word_embeddings.weight",
+            slices=self._local_slices([Slice(0, 0, model.vocab_size)], vocab_shard),
         )
         if layers.start == 0:
-            yield table
-        for at, layer in enumerate(layers):
-            source, first, second = (
-                f"model.layers.{layer}.",
-                f"decoder.layers.{2 * at}.",
-                f"decoder.layers.{2 * at + 1}.",
-            )
-            fused = self.fused_norms and not model.latent
-            norm = "self_attention.linear_qkv.layer_norm_" if fused else "input_layernorm."
-            yield _whole(f"{source}input_layernorm.weight", f"{first}{norm}weight", self.hidden)
-            yield from (self._latent if model.latent else self._attention)(
-                f"{source}self_attn.", f"{first}self_attention."
-            )
-            norm = (
-                "mlp.linear_fc1.layer_norm_"
-                if self.fused_norms and not model.has_experts(layer)
-                else "pre_mlp_layernorm."
-            )
-            yield _whole(f"{source}post_attention_layernorm.weight", f"{second}{norm}weight", self.hidden)
-            pair = f"{source}mlp.", f"{second}mlp."
-            yield from self._moe(*pair) if model.has_experts(layer) else self._mlp(*pair, model.mlp_size)
+            yield embedding
+        for index, layer in enumerate(layers):
+            hf = f"model.layers.{layer}."
+            yield from self._attention_layer(hf, f"decoder.layers.{2 * index}.")
+            yield from self._mlp_layer(hf, f"decoder.layers.{2 * index + 1}.", model.has_experts(layer))
         if layers.stop == model.layers:
-            yield _whole("model.norm.weight", "decoder.final_norm.weight", self.hidden)
+            yield _replicated("model.norm.weight", "decoder.final_norm.weight", (self.hidden,))
             if not model.tied_head:
-                yield replace(table, name="lm_head.weight", parameter="output_layer.weight")
+                yield replace(embedding, name="lm_head.weight", parameter="output_layer.weight")
             elif layers.start:
-                yield replace(table, parameter="output_layer.weight", is_copy=True)
+                yield replace(embedding, parameter="output_layer.weight", is_tied_copy=True)
 
-    def _attention(self, source: str, target: str) -> Iterator[ShardSpec]:
-        model, size = self.model, self.model.head_size
-        # Megatron stores each KV head's queries, key and value together, and cuts that run of rows evenly.
-        queries = model.heads // model.kv_heads * size
-        for part, offset, rows in (("q", 0, queries), ("k", queries, size), ("v", queries + size, size)):
-            whole = [(head * rows, head * (queries + 2 * size) + offset, rows) for head in range(model.kv_heads)]
-            runs, height = self._own(whole, model.qkv_size // self.tp), model.kv_heads * rows
-            yield ShardSpec(f"{source}{part}_proj.weight", (height, self.hidden), f"{target}linear_qkv.weight", runs)
-            if model.qkv_bias:
-                yield ShardSpec(f"{source}{part}_proj.bias", (height,), f"{target}linear_qkv.bias", runs)
-        if model.qk_norm:
-            yield from (_whole(f"{source}{x}_norm.weight", f"{target}{x}_layernorm.weight", size) for x in "qk")
-        if model.sinks:
-            yield self._split(f"{source}sinks", f"{target}core_attention.sinks", (model.heads,))
-        yield self._split(f"{source}o_proj.weight", f"{target}linear_proj.weight", (self.hidden, model.heads * size), 1)
-        if model.other_biases:
-            yield _whole(f"{source}o_proj.bias", f"{target}linear_proj.bias", self.hidden)
+    def _attention_layer(self, hf: str, ours: str) -> Iterator[ShardSpec]:
+        is_fused = fuses_norms(self.plan) and not self.model.latent
+        norm = "self_attention.linear_qkv.layer_norm_weight" if is_fused else "input_layernorm.weight"
+        yield _replicated(f"{hf}input_layernorm.weight", f"{ours}{norm}", (self.hidden,))
+        attention = self._mla if self.model.latent else self._attention
+        yield from attention(f"{hf}self_attn.", f"{ours}self_attention.")
 
-    def _latent(self, source: str, target: str) -> Iterator[ShardSpec]:
-        def names(part: str) -> tuple[str, str]:
-            return f"{source}{part}.weight", f"{target}{part}.weight"
-
-        heads, size, latent = self.model.heads, self.model.head_size, self.model.latent
-        assert latent
-        if latent.query_rank:
-            yield _whole(*names("q_a_proj"), latent.query_rank, self.hidden)
-            yield _whole(*names("q_a_layernorm"), latent.query_rank)
-            yield self._split(*names("q_b_proj"), (heads * size, latent.query_rank))
+    def _mlp_layer(self, hf: str, ours: str, is_moe: bool) -> Iterator[ShardSpec]:
+        is_fused = fuses_norms(self.plan) and not is_moe
+        norm = "mlp.linear_fc1.layer_norm_weight" if is_fused else "pre_mlp_layernorm.weight"
+        yield _replicated(f"{hf}post_attention_layernorm.weight", f"{ours}{norm}", (self.hidden,))
+        if is_moe:
+            yield from self._moe(f"{hf}mlp.", f"{ours}mlp.")
         else:
-            yield self._split(*names("q_proj"), (heads * size, self.hidden))
-        yield _whole(*names("kv_a_proj_with_mqa"), latent.rank + latent.rope_size, self.hidden)
-        yield _whole(*names("kv_a_layernorm"), latent.rank)
-        yield self._split(*names("kv_b_proj"), (heads * (size - latent.rope_size + latent.value_size), latent.rank))
-        yield self._split(*names("o_proj"), (self.hidden, heads * latent.value_size), 1)
+            yield from self._mlp(f"{hf}mlp.", f"{ours}mlp.", self.model.mlp_size)
 
-    def _mlp(self, source: str, target: str, size: int) -> Iterator[ShardSpec]:
-        for place, part in enumerate(("gate", "up")):
-            yield self._split(
-                f"{source}{part}_proj.weight", f"{target}linear_fc1.weight", (size, self.hidden), 0, place
-            )
-        yield self._split(f"{source}down_proj.weight", f"{target}linear_fc2.weight", (self.hidden, size), 1)
+    def _attention(self, hf: str, ours: str) -> Iterator[ShardSpec]:
+        model = self.model
+        head_size = model.head_size
+        # Megatron stores each KV head's queries, key and value together, and cuts that matrix evenly.
+        query_size = model.heads // model.kv_heads * head_size
+        group_size = query_size + 2 * head_size
+        projections = [("q", 0, query_size), ("k", query_size, head_size), ("v", query_size + head_size, head_size)]
+        for projection, offset, size in projections:
+            unsharded = [Slice(head * size, head * group_size + offset, size) for head in range(model.kv_heads)]
+            slices = self._local_slices(unsharded, model.qkv_size // self.tp)
+            outputs = model.kv_heads * size
+            yield ShardSpec(f"{hf}{projection}_proj.weight", (outputs, self.hidden), f"{ours}linear_qkv.weight", slices)
+            if model.qkv_bias:
+                yield ShardSpec(f"{hf}{projection}_proj.bias", (outputs,), f"{ours}linear_qkv.bias", slices)
+        if model.qk_norm:
+            yield _replicated(f"{hf}q_norm.weight", f"{ours}q_layernorm.weight", (head_size,))
+            yield _replicated(f"{hf}k_norm.weight", f"{ours}k_layernorm.weight", (head_size,))
+        if model.sinks:
+            yield self._sharded(f"{hf}sinks", f"{ours}core_attention.sinks", (model.heads,))
+        output_shape = (self.hidden, model.heads * head_size)
+        yield self._sharded(f"{hf}o_proj.weight", f"{ours}linear_proj.weight", output_shape, dim=1)
+        if model.other_biases:
+            yield _replicated(f"{hf}o_proj.bias", f"{ours}linear_proj.bias", (self.hidden,))
 
-    def _moe(self, source: str, target: str) -> Iterator[ShardSpec]:
-        experts, kinds = self.model.experts, ["weight", "bias"][: 1 + self.model.other_biases]
+    def _mla(self, hf: str, ours: str) -> Iterator[ShardSpec]:
+        def replicated(module: str, shape: tuple[int, ...]) -> ShardSpec:
+            return _replicated(f"{hf}{module}.weight", f"{ours}{module}.weight", shape)
+
+        def sharded(module: str, shape: tuple[int, ...], dim: int = 0) -> ShardSpec:
+            return self._sharded(f"{hf}{module}.weight", f"{ours}{module}.weight", shape, dim)
+
+        heads = self.model.heads
+        head_size = self.model.head_size
+        mla = self.model.latent
+        assert mla
+        if mla.query_rank:
+            yield replicated("q_a_proj", (mla.query_rank, self.hidden))
+            yield replicated("q_a_layernorm", (mla.query_rank,))
+            yield sharded("q_b_proj", (heads * head_size, mla.query_rank))
+        else:
+            yield sharded("q_proj", (heads * head_size, self.hidden))
+        yield replicated("kv_a_proj_with_mqa", (mla.rank + mla.rope_size, self.hidden))
+        yield replicated("kv_a_layernorm", (mla.rank,))
+        yield sharded("kv_b_proj", (heads * (head_size - mla.rope_size + mla.value_size), mla.rank))
+        yield sharded("o_proj", (self.hidden, heads * mla.value_size), dim=1)
+
+    def _mlp(self, hf: str, ours: str, size: int) -> Iterator[ShardSpec]:
+        gate_up = f"{ours}linear_fc1.weight"
+        yield self._sharded(f"{hf}gate_proj.weight", gate_up, (size, self.hidden))
+        yield self._sharded(f"{hf}up_proj.weight", gate_up, (size, self.hidden), local_start=size // self.tp)
+        yield self._sharded(f"{hf}down_proj.weight", f"{ours}linear_fc2.weight", (self.hidden, size), dim=1)
+
+    def _moe(self, hf: str, ours: str) -> Iterator[ShardSpec]:
+        experts = self.model.experts
         assert experts
-        for kind in kinds + ["e_score_correction_bias"] * bool(experts.groups):
-            shape = (experts.count, self.hidden) if kind == "weight" else (experts.count,)
-            yield _whole(f"{source}{experts.router_name}.{kind}", f"{target}router.{kind}", *shape)
+        linear_tensors = ["weight", "bias"] if self.model.other_biases else ["weight"]
+        router_tensors = [*linear_tensors, "e_score_correction_bias"] if experts.groups else linear_tensors
+        for tensor in router_tensors:
+            shape = (experts.count, self.hidden) if tensor == "weight" else (experts.count,)
+            yield _replicated(f"{hf}{experts.router_name}.{tensor}", f"{ours}router.{tensor}", shape)
         if experts.shared_size:
-            yield from self._mlp(f"{source}shared_experts.", f"{target}shared_experts.", experts.shared_size)
-        wide = experts.size, self.hidden
-        for local, expert in enumerate(self.experts):
-            for part, linear, start, sides in (
-                ("gate", 1, 0, wide),
-                ("up", 1, experts.size, wide),
-                ("down", 2, 0, wide[::-1]),
-            ):
-                for kind in kinds:
-                    shape = sides if kind == "weight" else sides[:1]
-                    parameter, offset = f"{target}experts.linear_fc{linear}.{kind}", start
-                    if self.plan.groups_experts_in_engine:  # it has a parameter for each expert
-                        parameter += str(local)
+            yield from self._mlp(f"{hf}shared_experts.", f"{ours}shared_experts.", experts.shared_size)
+        projections = [  # each with its layer, its start among that layer's outputs, its outputs and its inputs
+            ("gate", "linear_fc1", 0, experts.size, self.hidden),
+            ("up", "linear_fc1", experts.size, experts.size, self.hidden),
+            ("down", "linear_fc2", 0, self.hidden, experts.size),
+        ]
+        layer_outputs = {"linear_fc1": 2 * experts.size, "linear_fc2": self.hidden}
+        for local_index, expert in enumerate(self.local_experts):
+            for projection, layer, start, outputs, inputs in projections:
+                for tensor in linear_tensors:
+                    parameter = f"{ours}experts.{layer}.{tensor}"
+                    local_start = start
+                    if self.plan.groups_experts_in_engine:  # Transformer Engine has a parameter for each expert
+                        parameter += str(local_index)
                     else:
-                        offset += local * (2 * experts.size if linear == 1 else self.hidden)
-                    name = f"{source}experts.{expert}.{part}_proj.{kind}"
-                    yield ShardSpec(name, shape, parameter, [(0, offset, sides[0])], of_expert=True)
+                        local_start += local_index * layer_outputs[layer]
+                    yield ShardSpec(
+                        name=f"{hf}experts.{expert}.{projection}_proj.{tensor}",
+                        shape=(outputs, inputs) if tensor == "weight" else (outputs,),
+                        parameter=parameter,
+                        slices=[Slice(0, local_start, outputs)],
+                        is_expert=True,
+                    )
 
-    def _split(self, name: str, parameter: str, shape: tuple[int, ...], dim: int = 0, place: int = 0) -> ShardSpec:
-        share = shape[dim] // self.tp
-        return ShardSpec(name, shape, parameter, [(self.rank * share, place * share, share)], dim)
+    def _sharded(
+        self, name: str, parameter: str, shape: tuple[int, ...], dim: int = 0, local_start: int = 0
+    ) -> ShardSpec:
+        shard_size = shape[dim] // self.tp
+        return ShardSpec(name, shape, parameter, [Slice(self.tp_rank * shard_size, local_start, shard_size)], dim)
 
-    def _own(self, runs: list[tuple[int, int, int]], share: int) -> list[tuple[int, int, int]]:
-        """The parts of runs over all ranks' rows that fall in this rank's share."""
-        kept = []
-        for start, place, length in runs:
-            first, last = max(place, self.rank * share), min(place + length, (self.rank + 1) * share)
-            if first < last:
-                kept.append((start + first - place, first - self.rank * share, last - first))
-        return kept
+    def _local_slices(self, unsharded: list[Slice], shard_size: int) -> list[Slice]:
+        """Returns the parts of an unsharded parameter's slices that fall in this rank's shard."""
+        shard_start = self.tp_rank * shard_size
+        slices = []
+        for hf_start, unsharded_start, length in unsharded:
+            start = max(unsharded_start, shard_start)
+            stop = min(unsharded_start + length, shard_start + shard_size)
+            if start < stop:
+                slices.append(Slice(hf_start + start - unsharded_start, start - shard_start, stop - start))
+        return slices
 
 
-def _whole(name: str, parameter: str, *shape: int) -> ShardSpec:
-    return ShardSpec(name, shape, parameter, [(0, 0, shape[0])], replicated=True)
+def _replicated(name: str, parameter: str, shape: tuple[int, ...]) -> ShardSpec:
+    return ShardSpec(name, shape, parameter, [Slice(0, 0, shape[0])], replicated=True)

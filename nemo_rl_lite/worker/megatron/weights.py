@@ -12,36 +12,43 @@ from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models.hf_reader import HFWeightReader
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.megatron.gather import Gatherer
-from nemo_rl_lite.worker.megatron.weight_map import ShardSpec, all_names
+from nemo_rl_lite.worker.megatron.weight_map import ShardSpec, all_hf_names
 
 
 @torch.no_grad()
-def load_weights(plan: Plan, model: torch.nn.Module, mapping: list[ShardSpec], folder: Path) -> None:
-    assert {mapped.parameter for mapped in mapping} == dict(model.named_parameters()).keys()
+def load_weights(plan: Plan, model: torch.nn.Module, weight_map: list[ShardSpec], folder: Path) -> None:
+    assert {spec.parameter for spec in weight_map} == dict(model.named_parameters()).keys()
     for parameter in model.parameters():
         parameter.zero_()  # the vocabulary's padding stays so
     with ExitStack() as stack:
-        stored, shape = HFWeightReader(plan.model, folder, stack), (plan.model.vocab_size, plan.model.hidden_size)
-        for mapped in mapping:
-            place(mapped, stored.read(mapped.name, mapped.shape), model)
-        if plan.model.tied_head and "lm_head.weight" in stored.files:
-            head, embedding = (stored.read(f"{name}.weight", shape)[:1] for name in ("lm_head", "model.embed_tokens"))
+        reader = HFWeightReader(plan.model, folder, stack)
+        for spec in weight_map:
+            load_shard(spec, reader.read(spec.name, spec.shape), model)
+        if plan.model.tied_head and "lm_head.weight" in reader.files:
+            shape = (plan.model.vocab_size, plan.model.hidden_size)
+            head = reader.read("lm_head.weight", shape)[:1]
+            embedding = reader.read("model.embed_tokens.weight", shape)[:1]
             if not head.equal(embedding):
                 raise UserError(f"config.json in {folder} ties the output head, but the weights hold another one.")
-        stored.check_none_is_left_over(all_names(plan))
+        reader.check_none_is_left_over(all_hf_names(plan))
 
 
 @torch.no_grad()
-def place(mapped: ShardSpec, whole: Any, model: torch.nn.Module) -> None:
-    """Copies this rank's part of a tensor, or of a file's lazy slice of one."""
-    for start, local, length in mapped.runs:
-        part = whole[:, start : start + length] if mapped.dim else whole[start : start + length]
-        model.get_parameter(mapped.parameter).narrow(mapped.dim, local, length).copy_(part)
+def load_shard(spec: ShardSpec, whole: Any, model: torch.nn.Module) -> None:
+    """Copies this rank's shard of a tensor, or of a file's lazy slice of one."""
+    parameter = model.get_parameter(spec.parameter)
+    for hf_start, local_start, length in spec.slices:
+        hf_slice = slice(hf_start, hf_start + length)
+        part = whole[:, hf_slice] if spec.dim else whole[hf_slice]
+        parameter.narrow(spec.dim, local_start, length).copy_(part)
 
 
-def whole_tensors(mapping: Iterable[ShardSpec], read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """The first rank gets the whole model's, by name. All ranks must run it to its end. `read` gives a parameter."""
-    gatherer = Gatherer(mapping, read)
+def whole_tensors(
+    weight_map: Iterable[ShardSpec], get_parameter: Callable[[str], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the whole model's tensors on the first rank, by name. All ranks must run it to its end."""
+    gatherer = Gatherer(weight_map, get_parameter)
     for name in sorted(gatherer.tensors):
-        if (whole := gatherer.gather(name, receiver=0)) is not None:
+        whole = gatherer.gather(name, receiver=0)
+        if whole is not None:
             yield name, whole

@@ -1,4 +1,4 @@
-"""One attention for packed rows, shared prompts and context parallelism.
+"""One attention for packed samples, shared prompts and context parallelism.
 
 Each query attends to its own segment and, apart from that, to its group's prompt; the two results merge by their
 log-sum-exps. So a prompt's keys are never copied for each completion. A rank keeps only its own keys for the
@@ -14,95 +14,109 @@ from torch.distributed import ProcessGroup
 
 from nemo_rl_lite.planning.packing import Microbatch, Spans
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.worker.megatron.distributed import all_gather, reduce_scatter, uses_triton
-from nemo_rl_lite.worker.megatron.layers import AttentionContext, CoreAttention
-from nemo_rl_lite.worker.ops.attention_kernels import Flash, Kernel, Tiled, to_device
+from nemo_rl_lite.worker.ops.attention_context import AttentionContext, AttentionLayer
+from nemo_rl_lite.worker.ops.attention_kernels import FlashKernel, Kernel, TiledKernel
+from nemo_rl_lite.worker.ops.collectives import all_gather, reduce_scatter
+from nemo_rl_lite.worker.ops.device import to_device, uses_triton
 from nemo_rl_lite.worker.ops.rope import Rope
 
 
 class SpanAttention:
+    """Causal attention within spans, merged with the completions' attention to their shared prompts."""
+
     def __init__(
-        self, own: Spans, prefix_spans: Spans | None, kernel: type[Kernel], rope: Rope, window: int | None = None
+        self, spans: Spans, prefix_spans: Spans | None, kernel: type[Kernel], rope: Rope, window: int | None = None
     ) -> None:
         device = rope.frequencies.device
-        self.own = kernel(own, True, rope.softmax_scale, device, window)
-        self.prefix_spans = prefix_spans and kernel(prefix_spans, False, rope.softmax_scale, device)
-        self.prefix_queries = to_device(prefix_spans.queries if prefix_spans else own.queries[:0], device)
+        self.causal = kernel(spans, causal=True, scale=rope.softmax_scale, device=device, window=window)
+        self.prefix = None
+        if prefix_spans:
+            self.prefix = kernel(prefix_spans, causal=False, scale=rope.softmax_scale, device=device)
+            self.prefix_queries = to_device(prefix_spans.queries, device)
         self.fused_merge = rope.fused and uses_triton(rope.frequencies)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-        out, lse = self.own.forward(q, k, v)
-        if self.prefix_spans:
-            self._merge(out, lse, *self.prefix_spans.forward(q[self.prefix_queries], k, v))
-        if sinks is not None:  # after the merge, so that it enters the softmax once
-            out, lse = (out * (lse - sinks).sigmoid()[..., None]).to(out.dtype), lse.logaddexp(sinks.float())
+        """Returns the output, as [tokens, heads, head size], and its log-sum-exp, as [tokens, heads]."""
+        out, lse = self.causal.forward(q, k, v)
+        if self.prefix:
+            prefix_out, prefix_lse = self.prefix.forward(q[self.prefix_queries], k, v)
+            self._merge(out, lse, prefix_out, prefix_lse)
+        if sinks is not None:  # after the merge, so that a sink enters the softmax once
+            out = (out * (lse - sinks).sigmoid()[..., None]).to(out.dtype)
+            lse = lse.logaddexp(sinks.float())
         return out, lse
 
     def backward(self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
-        dk, dv = torch.zeros_like(k, dtype=torch.float32), torch.zeros_like(v, dtype=torch.float32)
-        dq = self.own.backward(dout, q, k, v, out, lse, dk, dv)
-        if self.prefix_spans:
-            prefix_queries = self.prefix_queries
-            prompt_dq = self.prefix_spans.backward(
-                dout[prefix_queries], q[prefix_queries], k, v, out[prefix_queries], lse[prefix_queries], dk, dv
-            )
+        """Returns the gradients of `q`, `k` and `v`, the last two in float32."""
+        dk = torch.zeros_like(k, dtype=torch.float32)
+        dv = torch.zeros_like(v, dtype=torch.float32)
+        dq = self.causal.backward(dout, q, k, v, out, lse, dk, dv)
+        if self.prefix:
+            queries = self.prefix_queries
+            prefix_dq = self.prefix.backward(dout[queries], q[queries], k, v, out[queries], lse[queries], dk, dv)
             if self.fused_merge:
                 from nemo_rl_lite.worker.ops import layer_kernels
 
-                layer_kernels.add_rows(dq, prompt_dq, prefix_queries)
+                layer_kernels.index_add(dq, prefix_dq, queries)
             else:
-                dq[prefix_queries] += prompt_dq
+                dq[queries] += prefix_dq
         return dq, dk, dv
 
-    def _merge(self, out: Tensor, lse: Tensor, prompt_out: Tensor, prompt_lse: Tensor) -> None:
-        """In place, into the completions' rows of `out` and `lse`."""
-        prefix_queries = self.prefix_queries
+    def _merge(self, out: Tensor, lse: Tensor, prefix_out: Tensor, prefix_lse: Tensor) -> None:
+        """Merges the attention to the prompts into the completions' tokens of `out` and `lse`, in place."""
+        queries = self.prefix_queries
         if self.fused_merge:
             from nemo_rl_lite.worker.ops import layer_kernels
 
-            return layer_kernels.merge_attention(out, lse, prompt_out, prompt_lse, prefix_queries)
-        merged = lse[prefix_queries].logaddexp(prompt_lse)
-        share = (prompt_lse - merged).exp()[..., None]
-        out[prefix_queries] = out[prefix_queries].float().lerp_(prompt_out.float(), share).to(out.dtype)
-        lse[prefix_queries] = merged
+            return layer_kernels.merge_attention(out, lse, prefix_out, prefix_lse, queries)
+        merged_lse = lse[queries].logaddexp(prefix_lse)
+        prefix_share = (prefix_lse - merged_lse).exp()[..., None]
+        out[queries] = out[queries].float().lerp_(prefix_out.float(), prefix_share).to(out.dtype)
+        lse[queries] = merged_lse
 
 
 class PackedAttentionContext(AttentionContext):
-    """Attention over one microbatch. `cp_group` is None if it was not split."""
+    """Attention over one microbatch. `cp_group` is None if the microbatch was not split."""
 
     def __init__(self, batch: Microbatch, rope: Rope, plan: Plan, cp_group: ProcessGroup | None) -> None:
         device = rope.frequencies.device
         super().__init__(to_device(batch.counts, device) if plan.model.experts else None)
-        self.rotate, self.scale = rope.at(to_device(batch.positions, device)), rope.softmax_scale
-        self.gather_group = cp_group if cp_group and cp_group.size() > 1 else None
-        flash = device.type == "cuda" and plan.precision == "bfloat16" and plan.kernels.flash_attention
-        kernel = Flash if flash else Tiled
-        self.spans = SpanAttention(batch.own, batch.prefix_spans, kernel, rope)
+        self.rotate = rope.at(to_device(batch.positions, device))
+        self.scale = rope.softmax_scale
+        self.cp_group = cp_group if cp_group and cp_group.size() > 1 else None
+        uses_flash = device.type == "cuda" and plan.precision == "bfloat16" and plan.kernels.flash_attention
+        kernel = FlashKernel if uses_flash else TiledKernel
+        self.full = SpanAttention(batch.own, batch.prefix_spans, kernel, rope)
         self.windowed = batch.windowed and SpanAttention(batch.windowed, None, kernel, rope, plan.model.sliding_window)
         # Transformer Engine's attention is the fastest, but gives no log-sum-exp to merge by.
-        cudnn = plan.transformer_engine and plan.kernels.cudnn_attention
-        self.fused = cudnn and batch.prefix_spans is None and self.gather_group is None
+        has_cudnn = plan.transformer_engine and plan.kernels.cudnn_attention
+        self.uses_cudnn = has_cudnn and batch.prefix_spans is None and self.cp_group is None
 
-    def attend(self, slot: CoreAttention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # A view of the values would keep the whole QKV projection alive for the backward pass.
-        query, key, value = self.rotate(query), self.rotate(key), value.contiguous()
-        if not slot.is_latent:
-            self.observe(slot, key, value)
-        if (
-            self.fused
-            and isinstance(self.spans.own, Flash)
-            and not (slot.window or slot.is_latent)
-            and slot.sinks is None
-        ):
-            ends, _, longest, *_ = self.spans.own.shape
-            kernel = _fused_attention(query.shape[1], key.shape[1], key.shape[2], self.scale)
-            lengths = {"cu_seqlens_q": ends, "cu_seqlens_kv": ends, "max_seqlen_q": longest, "max_seqlen_kv": longest}
-            return kernel(query, key, value, **lengths)
-        spans = self.windowed if slot.window else self.spans
-        return _Attend.apply(query, key, value, slot.sinks, spans, self.gather_group)
+    def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query = self.rotate(query)
+        key = self.rotate(key)
+        value = value.contiguous()  # a view would keep the whole QKV projection alive for the backward pass
+        if not layer.is_mla:
+            self.store_kv(layer, key, value)
+        is_plain = not layer.window and not layer.is_mla and layer.sinks is None
+        if self.uses_cudnn and is_plain and isinstance(self.full.causal, FlashKernel):
+            lengths = self.full.causal.flash
+            return _cudnn_attention(query.shape[1], key.shape[1], key.shape[2], self.scale)(
+                query,
+                key,
+                value,
+                cu_seqlens_q=lengths.cu_seqlens_q,
+                cu_seqlens_kv=lengths.cu_seqlens_q,
+                max_seqlen_q=lengths.max_seqlen_q,
+                max_seqlen_kv=lengths.max_seqlen_q,
+            )
+        attention = self.windowed if layer.window else self.full
+        return _Attend.apply(query, key, value, layer.sinks, attention, self.cp_group)
 
 
 class _Attend(torch.autograd.Function):
+    """`SpanAttention` over all CP ranks' keys and values, which are gathered once in each direction."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -110,37 +124,44 @@ class _Attend(torch.autograd.Function):
         k: Tensor,
         v: Tensor,
         sinks: Tensor | None,
-        spans: SpanAttention,
-        group: ProcessGroup | None,
+        attention: SpanAttention,
+        cp_group: ProcessGroup | None,
     ) -> Tensor:
-        out, lse = spans.forward(q, *_gathered(k, v, group), sinks)
+        all_k, all_v = _gather_kv(k, v, cp_group)
+        out, lse = attention.forward(q, all_k, all_v, sinks)
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.spans, ctx.group = spans, group
+        ctx.attention = attention
+        ctx.cp_group = cp_group
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
-        dq, dk, dv = ctx.spans.backward(dout.contiguous(), q, *_gathered(k, v, ctx.group), out, lse)
-        if ctx.group:
-            dk, dv = reduce_scatter(torch.stack([dk, dv], 1), ctx.group).unbind(1)
-        dsinks = None if sinks is None else -((sinks - lse).exp() * (dout.float() * out).sum(2)).sum(0).to(sinks.dtype)
+        all_k, all_v = _gather_kv(k, v, ctx.cp_group)
+        dq, dk, dv = ctx.attention.backward(dout.contiguous(), q, all_k, all_v, out, lse)
+        del all_k, all_v  # before the reduce-scatter takes memory of the same size
+        if ctx.cp_group:
+            dk, dv = reduce_scatter(torch.stack([dk, dv], 1), ctx.cp_group).unbind(1)
+        dsinks = None
+        if sinks is not None:
+            sink_probability = (sinks - lse).exp()
+            dsinks = -(sink_probability * (dout.float() * out).sum(2)).sum(0).to(sinks.dtype)
         return dq, dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None
 
 
-def _gathered(k: Tensor, v: Tensor, group: ProcessGroup | None) -> tuple[Tensor, Tensor]:
-    if group:
-        k, v = all_gather(torch.stack([k, v], 1), group).unbind(1)
+def _gather_kv(k: Tensor, v: Tensor, cp_group: ProcessGroup | None) -> tuple[Tensor, Tensor]:
+    if cp_group:
+        k, v = all_gather(torch.stack([k, v], 1), cp_group).unbind(1)
     return k, v
 
 
 @cache
-def _fused_attention(heads: int, kv_heads: int, size: int, scale: float) -> torch.nn.Module:
+def _cudnn_attention(heads: int, kv_heads: int, head_size: int, scale: float) -> torch.nn.Module:
     from transformer_engine.pytorch import DotProductAttention
 
     return DotProductAttention(
         heads,
-        size,
+        head_size,
         num_gqa_groups=kv_heads,
         softmax_scale=scale,
         qkv_format="thd",

@@ -1,6 +1,6 @@
 """Attention of spans of queries over their keys, with its log-sum-exp so that two results can be merged.
 
-Queries are `[spans.queries, heads, size]`; keys and values are all that `spans.keys` may index.
+Queries are `[spans.queries, heads, head size]`; keys and values are all that `spans.keys` may index.
 `backward` takes the merged output and log-sum-exp, and adds to the keys' and values' gradients in place.
 """
 
@@ -14,37 +14,42 @@ from torch import Tensor
 
 from nemo_rl_lite.planning.layout import TILE_QUERIES
 from nemo_rl_lite.planning.packing import Spans, runs
+from nemo_rl_lite.worker.ops.device import to_device
+from nemo_rl_lite.worker.ops.torch_compat import VarlenFlashAttention
 
 TILE_SCORES = 2**18
-"""For each head, in one batch of tiles."""
+"""How many scores one batch of tiles holds for each head."""
 
 
-class Flash:
+class FlashKernel:
     """PyTorch's FlashAttention, for bfloat16 on GPUs. Its causal mask puts the last query at the last key."""
 
     def __init__(
         self, spans: Spans, causal: bool, scale: float, device: torch.device, window: int | None = None
     ) -> None:
+        def cu_seqlens(lengths: np.ndarray) -> Tensor:
+            return to_device(np.r_[0, lengths.cumsum()].astype(np.int32), device)
+
         self.keys = to_device(spans.keys, device)
-        self.options = {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
-        ends = [np.r_[0, lengths.cumsum()].astype(np.int32) for lengths in (spans.query_lengths, spans.key_lengths)]
-        # With one query in every span it would return the log-sum-exp in another shape.
-        longest = max(2, int(spans.query_lengths.max())), int(spans.key_lengths.max())
-        self.shape = (*(to_device(end, device) for end in ends), *longest, 0.0, causal)
+        self.flash = VarlenFlashAttention(
+            cu_seqlens_q=cu_seqlens(spans.query_lengths),
+            cu_seqlens_k=cu_seqlens(spans.key_lengths),
+            # With one query in every span it would return the log-sum-exp in another shape.
+            max_seqlen_q=max(2, int(spans.query_lengths.max())),
+            max_seqlen_k=int(spans.key_lengths.max()),
+            causal=causal,
+            scale=scale,
+            window=window,
+        )
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse, *self.dropout_state, _ = torch.ops.aten._flash_attention_forward(
-            q, k[self.keys], v[self.keys], *self.shape, False, **self.options
-        )
+        out, lse = self.flash.forward(q, k[self.keys], v[self.keys])
         return out, lse.T
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dk: Tensor, dv: Tensor
     ) -> Tensor:
-        tensors = dout, q, k[self.keys], v[self.keys], out, lse.T.contiguous()
-        dq, span_dk, span_dv = torch.ops.aten._flash_attention_backward(
-            *tensors, *self.shape, *self.dropout_state, **self.options
-        )
+        dq, span_dk, span_dv = self.flash.backward(dout, q, k[self.keys], v[self.keys], out, lse.T.contiguous())
         dk.index_add_(0, self.keys, span_dk.float())
         dv.index_add_(0, self.keys, span_dv.float())
         return dq
@@ -56,101 +61,123 @@ class _Tiles:
 
     queries: Tensor
     keys: Tensor
-    visible: Tensor
+    visible_keys: Tensor
     """How many keys each query sees; 0 for a repeated one."""
-    real_at: Tensor
+    real_indices: Tensor
+    """Where the queries that are not repeats stand in the flattened tiles."""
     real_queries: Tensor
 
 
-class Tiled:
+class TiledKernel:
     """Plain float32 matrix multiplies, on batches of tiles of like shape. Runs on any device."""
 
     def __init__(
         self, spans: Spans, causal: bool, scale: float, device: torch.device, window: int | None = None
     ) -> None:
-        self.scale, self.window, tiles = scale, window, _tiles(spans, causal, window)
-        self.batches = [_Tiles(*(to_device(array, device) for array in arrays)) for arrays in tiles]
+        self.scale = scale
+        self.window = window
+        self.batches = list(_tile_batches(spans, causal, window, device))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+        kv_heads = k.shape[1]
+        out = q.new_empty(q.shape)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         for tiles in self.batches:
-            scores = self._scores(tiles, _take(q, tiles.queries, k), _take(k, tiles.keys, k))
-            top = scores.amax(-1, keepdim=True)
-            total = scores.sub_(top).exp_().sum(-1, keepdim=True)
-            _put(out, tiles, scores @ _take(v, tiles.keys, k) / total)
-            _put(lse[..., None], tiles, top + total.log())
+            scores = self._scores(tiles, _gather(q, tiles.queries, kv_heads), _gather(k, tiles.keys, kv_heads))
+            max_score = scores.amax(-1, keepdim=True)
+            total = scores.sub_(max_score).exp_().sum(-1, keepdim=True)
+            _scatter(out, tiles, scores @ _gather(v, tiles.keys, kv_heads) / total)
+            _scatter(lse[..., None], tiles, max_score + total.log())
         return out, lse
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dk: Tensor, dv: Tensor
     ) -> Tensor:
-        dq, mean = q.new_empty(q.shape), (dout.float() * out).sum(-1, keepdim=True)
+        kv_heads = k.shape[1]
+        dq = q.new_empty(q.shape)
+        delta = (dout.float() * out).sum(-1, keepdim=True)
         for tiles in self.batches:
-            tile_q, tile_dout, tile_mean, tile_lse = (
-                _take(x, tiles.queries, k) for x in (q, dout, mean, lse[..., None])
-            )
-            tile_k, tile_v = _take(k, tiles.keys, k), _take(v, tiles.keys, k)
+            tile_q = _gather(q, tiles.queries, kv_heads)
+            tile_dout = _gather(dout, tiles.queries, kv_heads)
+            tile_delta = _gather(delta, tiles.queries, kv_heads)
+            tile_lse = _gather(lse[..., None], tiles.queries, kv_heads)
+            tile_k = _gather(k, tiles.keys, kv_heads)
+            tile_v = _gather(v, tiles.keys, kv_heads)
             weights = self._scores(tiles, tile_q, tile_k).sub_(tile_lse).exp_()
-            dscores = (tile_dout @ tile_v.mT).sub_(tile_mean).mul_(weights).mul_(self.scale)
-            _put(dq, tiles, dscores @ tile_k)
+            dscores = (tile_dout @ tile_v.mT).sub_(tile_delta).mul_(weights).mul_(self.scale)
+            _scatter(dq, tiles, dscores @ tile_k)
             dk.index_add_(0, tiles.keys.flatten(), (dscores.mT @ tile_q).transpose(1, 2).flatten(0, 1))
             dv.index_add_(0, tiles.keys.flatten(), (weights.mT @ tile_dout).transpose(1, 2).flatten(0, 1))
         return dq
 
     def _scores(self, tiles: _Tiles, q: Tensor, k: Tensor) -> Tensor:
         scores = (q * self.scale) @ k.mT
-        columns, visible = torch.arange(k.shape[2], device=k.device), tiles.visible[:, None, :, None, None]
-        hidden = columns >= visible
+        columns = torch.arange(k.shape[2], device=k.device)
+        visible_keys = tiles.visible_keys[:, None, :, None, None]
+        is_masked = columns >= visible_keys
         if self.window:
-            hidden |= columns < visible - self.window
-        scores.unflatten(2, (tiles.queries.shape[1], -1)).masked_fill_(hidden, -torch.inf)
+            is_masked |= columns < visible_keys - self.window
+        scores.unflatten(2, (tiles.queries.shape[1], -1)).masked_fill_(is_masked, -torch.inf)
         return scores
 
 
-type Kernel = Flash | Tiled
+type Kernel = FlashKernel | TiledKernel
 
 
-def to_device(array: np.ndarray, device: torch.device | str) -> Tensor:
-    """Does not wait for the GPU, so that the next microbatch is packed while it works."""
-    tensor = torch.from_numpy(array)
-    return tensor if str(device) == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
-
-
-def _tiles(spans: Spans, causal: bool, window: int | None) -> Iterator[tuple[np.ndarray, ...]]:
-    blocks = -(-spans.query_lengths // TILE_QUERIES)
-    span, offset = np.arange(len(blocks)).repeat(blocks), runs(0 * blocks, blocks) * TILE_QUERIES
-    rest = spans.query_lengths[span] - offset
-    heights = np.minimum(rest, TILE_QUERIES)
-    widths = spans.key_lengths[span] - (rest - heights if causal else 0)
-    first_query, first_key = (
-        spans.query_lengths.cumsum()[span] - rest,
-        (spans.key_lengths.cumsum() - spans.key_lengths)[span],
-    )
+def _tile_batches(spans: Spans, causal: bool, window: int | None, device: torch.device) -> Iterator[_Tiles]:
+    """Cuts the spans into tiles, whose height is their number of queries and whose width is their number of keys."""
+    tile_counts = -(-spans.query_lengths // TILE_QUERIES)
+    span_of_tile = np.arange(len(tile_counts)).repeat(tile_counts)
+    queries_before = runs(np.zeros_like(tile_counts), tile_counts) * TILE_QUERIES
+    queries_left = spans.query_lengths[span_of_tile] - queries_before
+    heights = np.minimum(queries_left, TILE_QUERIES)
+    widths = spans.key_lengths[span_of_tile]
+    if causal:
+        widths = widths - (queries_left - heights)
+    first_query = spans.query_lengths.cumsum()[span_of_tile] - queries_left
+    first_key = (spans.key_lengths.cumsum() - spans.key_lengths)[span_of_tile]
     if window:
-        unseen = np.maximum(0, widths - heights - window + 1)
-        first_key, widths = first_key + unseen, widths - unseen
-    # Tiles within a factor of two in each side share a shape. Tiny ones cost more in calls than in padding.
-    size_class = np.ceil(np.log2(np.maximum([heights, widths], 16))).astype(int)
-    order = np.lexsort((widths, *size_class))
-    cuts = np.flatnonzero(np.diff(size_class[:, order]).any(0)) + 1
+        out_of_window = np.maximum(0, widths - heights - window + 1)
+        first_key = first_key + out_of_window
+        widths = widths - out_of_window
+    for batch in _batch_by_shape(heights, widths):
+        height = heights[batch, None]
+        width = widths[batch, None]
+        query_offsets = np.arange(height.max())
+        key_offsets = np.arange(width.max())
+        queries = first_query[batch, None] + np.minimum(query_offsets, height - 1)
+        keys = spans.keys[first_key[batch, None] + np.minimum(key_offsets, width - 1)]
+        visible_keys = width - height + 1 + query_offsets if causal else width
+        visible_keys = np.where(query_offsets < height, visible_keys, 0)
+        yield _Tiles(
+            queries=to_device(queries, device),
+            keys=to_device(keys, device),
+            visible_keys=to_device(visible_keys, device),
+            real_indices=to_device(np.flatnonzero(visible_keys), device),
+            real_queries=to_device(queries[visible_keys > 0], device),
+        )
+
+
+def _batch_by_shape(heights: np.ndarray, widths: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the indices of each batch's tiles, which are within a factor of two of each other in both sides."""
+    # Tiny tiles cost more in calls than in padding, so they share one class.
+    height_class, width_class = np.ceil(np.log2(np.maximum([heights, widths], 16))).astype(int)
+    order = np.lexsort((widths, height_class, width_class))
+    cuts = np.flatnonzero(np.diff(height_class[order]) | np.diff(width_class[order])) + 1
     for start, stop in pairwise([0, *cuts, len(order)]):
         alike = order[start:stop]
-        batches = -(-len(alike) * heights[alike].max() * widths[alike].max() // TILE_SCORES)
-        for chosen in np.array_split(alike, min(batches, len(alike))):
-            height, width = heights[chosen, None], widths[chosen, None]
-            rows, columns = np.arange(height.max()), np.arange(width.max())
-            queries = first_query[chosen, None] + np.minimum(rows, height - 1)
-            keys = spans.keys[first_key[chosen, None] + np.minimum(columns, width - 1)]
-            visible = np.where(rows < height, width - height + 1 + rows if causal else width, 0)
-            yield queries, keys, visible, np.flatnonzero(visible), queries[visible > 0]
+        scores = len(alike) * heights[alike].max() * widths[alike].max()
+        batch_count = -(-scores // TILE_SCORES)
+        yield from np.array_split(alike, min(batch_count, len(alike)))
 
 
-def _take(x: Tensor, index: Tensor, k: Tensor) -> Tensor:
-    """[tiles, KV heads, tokens x the heads that share one, size]"""
-    taken = x.index_select(0, index.flatten()).view(*index.shape, k.shape[1], -1, x.shape[-1])
-    return taken.transpose(1, 2).flatten(2, 3).float()
+def _gather(x: Tensor, index: Tensor, kv_heads: int) -> Tensor:
+    """Returns the tiles' tokens in float32, as [tiles, KV heads, tokens x the heads that share one, head size]."""
+    gathered = x.index_select(0, index.flatten()).view(*index.shape, kv_heads, -1, x.shape[-1])
+    return gathered.transpose(1, 2).flatten(2, 3).float()
 
 
-def _put(target: Tensor, tiles: _Tiles, x: Tensor) -> None:
-    rows = x.unflatten(2, (tiles.queries.shape[1], -1)).transpose(1, 2).reshape(-1, *target.shape[1:])
-    target.index_copy_(0, tiles.real_queries, rows.index_select(0, tiles.real_at).to(target.dtype))
+def _scatter(target: Tensor, tiles: _Tiles, x: Tensor) -> None:
+    """Writes the tiles' results, in `_gather`'s layout, to their queries."""
+    by_query = x.unflatten(2, (tiles.queries.shape[1], -1)).transpose(1, 2).reshape(-1, *target.shape[1:])
+    target.index_copy_(0, tiles.real_queries, by_query.index_select(0, tiles.real_indices).to(target.dtype))

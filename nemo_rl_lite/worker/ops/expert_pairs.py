@@ -1,4 +1,4 @@
-"""Experts in a decode step. A pair is a row and one of its chosen experts, numbered `row * top_k + choice`."""
+"""Experts in a decode step. A pair is a token and one of its chosen experts, numbered `token * top_k + choice`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,16 +14,16 @@ from nemo_rl_lite.worker.ops.matmul import product
 class ExpertMatrices:
     """One matrix of [outputs, inputs] for each of a rank's experts, wherever each lies."""
 
-    each: Sequence[Tensor] | Tensor
+    by_expert: Sequence[Tensor] | Tensor
     offsets: Tensor | None
-    """How many elements each lies from the first. None if they are one tensor."""
+    """How many elements each matrix lies from the first. None if they are one tensor."""
 
     @classmethod
     def stacked(cls, matrices: Tensor) -> "ExpertMatrices":
         return cls(matrices.contiguous(), None)
 
     @classmethod
-    def apart(cls, matrices: Sequence[Tensor]) -> "ExpertMatrices":
+    def separate(cls, matrices: Sequence[Tensor]) -> "ExpertMatrices":
         distances = [matrix.data_ptr() - matrices[0].data_ptr() for matrix in matrices]
         assert all(distance % 16 == 0 for distance in distances), "The kernel reads whole vectors."
         offsets = torch.tensor(distances, device=matrices[0].device) // matrices[0].element_size()
@@ -31,29 +31,29 @@ class ExpertMatrices:
 
 
 class Pairs(Protocol):
-    """Those of real rows whose expert is on this rank. What a result holds for the others is undefined."""
+    """The pairs of real tokens whose expert is on this rank. What a result holds for other pairs is undefined."""
 
     def product(self, inputs: Tensor, matrices: ExpertMatrices, biases: Tensor | None = None) -> Tensor:
-        """For each pair, its expert's matrix times its input. `inputs` has one for each row, or for each pair."""
+        """Returns each pair's input times its expert's matrix. `inputs` has one for each token, or for each pair."""
 
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
-        """For each row, the weighted sum of its pairs' outputs."""
+        """Returns each token's weighted sum of its pairs' outputs."""
 
 
 class LoopedPairs:
-    """One expert at a time, in plain PyTorch."""
+    """`Pairs` in plain PyTorch, one expert at a time."""
 
-    def __init__(self, chosen: Tensor, live: Tensor, first: int, count: int) -> None:
-        self.rows, self.top_k = chosen.shape
-        local = (chosen - first).masked_fill(live[:, None] == 0, -1).flatten()
-        self.of_experts = [(local == expert).nonzero()[:, 0] for expert in range(count)]
+    def __init__(self, chosen: Tensor, live: Tensor, first_expert: int, local_experts: int) -> None:
+        self.pair_count = chosen.numel()
+        local_choice = (chosen - first_expert).masked_fill(live[:, None] == 0, -1).flatten()
+        self.pairs_by_expert = [(local_choice == expert).nonzero()[:, 0] for expert in range(local_experts)]
 
     def product(self, inputs: Tensor, matrices: ExpertMatrices, biases: Tensor | None = None) -> Tensor:
-        out = inputs.new_zeros(self.rows * self.top_k, len(matrices.each[0]))
-        pairs_of_input = len(out) // len(inputs)
-        for expert, pairs in enumerate(self.of_experts):
+        out = inputs.new_zeros(self.pair_count, len(matrices.by_expert[0]))
+        pairs_per_input = len(out) // len(inputs)
+        for expert, pairs in enumerate(self.pairs_by_expert):
             if len(pairs):
-                result = product(inputs[pairs // pairs_of_input], matrices.each[expert].T)
+                result = product(inputs[pairs // pairs_per_input], matrices.by_expert[expert].T)
                 out[pairs] = result if biases is None else result + biases[expert]
         return out
 

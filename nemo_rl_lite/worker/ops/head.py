@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from nemo_rl_lite.protocol.types import SamplingParams
-from nemo_rl_lite.worker.megatron.distributed import all_gather, all_reduce
+from nemo_rl_lite.worker.ops.collectives import all_gather, all_reduce
 from nemo_rl_lite.worker.ops.logits import Logits, find_min_logit
 from nemo_rl_lite.worker.ops.matmul import accumulate_product, product
 

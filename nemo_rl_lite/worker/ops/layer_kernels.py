@@ -8,27 +8,34 @@ import triton.language as tl
 from torch import Tensor
 
 ELEMENTS = 1024
-"""For one program."""
+"""How many elements one program takes."""
 
 
 class SwiGLU(torch.autograd.Function):
-    """`layers.SwiGLU`. It keeps only its input for the backward pass."""
+    """SwiGLU of the gate and up projections side by side, with gpt-oss's clamp if one is given.
+
+    It keeps only its input for the backward pass.
+    """
 
     @staticmethod
-    def forward(ctx: Any, both: Tensor, clamp: float | None, gate_scale: float) -> Tensor:
-        both = both.contiguous()
-        ctx.save_for_backward(both)
-        ctx.constants = clamp or 0.0, gate_scale
-        out = both.new_empty(*both.shape[:-1], both.shape[-1] // 2)
-        _swiglu[_row_grid(out)](both, out, out.shape[-1], *ctx.constants, ELEMENTS)
+    def forward(ctx: Any, gate_up: Tensor, clamp: float | None, gate_scale: float) -> Tensor:
+        gate_up = gate_up.contiguous()
+        ctx.save_for_backward(gate_up)
+        ctx.clamp = clamp or 0.0
+        ctx.gate_scale = gate_scale
+        out = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+        _swiglu[_token_grid(out)](gate_up, out, out.shape[-1], ctx.clamp, ctx.gate_scale, ELEMENTS)
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
-        [both] = ctx.saved_tensors
-        dboth = torch.empty_like(both)
-        _swiglu_backward[_row_grid(dout)](both, dout.contiguous(), dboth, dout.shape[-1], *ctx.constants, ELEMENTS)
-        return dboth, None, None
+        [gate_up] = ctx.saved_tensors
+        dgate_up = torch.empty_like(gate_up)
+        grid = _token_grid(dout)
+        _swiglu_backward[grid](
+            gate_up, dout.contiguous(), dgate_up, dout.shape[-1], ctx.clamp, ctx.gate_scale, ELEMENTS
+        )
+        return dgate_up, None, None
 
 
 class Rotate(torch.autograd.Function):
@@ -45,27 +52,30 @@ class Rotate(torch.autograd.Function):
         return _rotated(dout, cos, sin, direction=-1.0), None, None
 
 
-def merge_attention(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor, rows: Tensor) -> None:
-    """Merges a second result into these `rows` of the first, in place. Outputs are [tokens, heads, size]."""
+def merge_attention(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor, indices: Tensor) -> None:
+    """Merges a second result into these `indices` of the first, in place. Outputs are [tokens, heads, size]."""
     _, heads, size = out.shape
     size_pad, block = _head_block(heads, size)
-    grid = len(rows), triton.cdiv(heads, block)
-    strides = *lse.stride(), *other_lse.stride()
-    _merge_attention[grid](out, lse, other_out, other_lse, rows, *strides, heads, size, size_pad, block, num_warps=2)
+    grid = len(indices), triton.cdiv(heads, block)
+    _merge_attention[grid](
+        out, lse, other_out, other_lse, indices,
+        lse.stride(0), lse.stride(1), other_lse.stride(0), other_lse.stride(1), heads,
+        SIZE=size, SIZE_PAD=size_pad, HEADS=block, num_warps=2,
+    )  # fmt: skip
 
 
-def add_rows(total: Tensor, more: Tensor, rows: Tensor) -> None:
-    """`total[rows] += more`, where no row comes twice."""
-    more = more.flatten(1)
-    _add_rows[_row_grid(more)](total, more, rows, more.shape[1], ELEMENTS)
+def index_add(total: Tensor, addend: Tensor, indices: Tensor) -> None:
+    """Does `total[indices] += addend`, where no index comes twice."""
+    addend = addend.flatten(1)
+    _index_add[_token_grid(addend)](total, addend, indices, addend.shape[1], ELEMENTS)
 
 
-def _row_grid(x: Tensor) -> tuple[int, int]:
+def _token_grid(x: Tensor) -> tuple[int, int]:
     return x.numel() // x.shape[-1], triton.cdiv(x.shape[-1], ELEMENTS)
 
 
 def _head_block(heads: int, size: int) -> tuple[int, int]:
-    """The padded size of a head, and how many heads one program takes."""
+    """Returns the padded size of a head, and how many heads one program takes."""
     size_pad = triton.next_power_of_2(size)
     return size_pad, min(triton.next_power_of_2(heads), max(1, 2 * ELEMENTS // size_pad))
 
@@ -76,48 +86,52 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
     out = x.new_empty(x.shape)
     size_pad, block = _head_block(heads, size)
     grid = tokens, triton.cdiv(heads, block)
-    _rotate[grid](x, out, cos, sin, direction, *x.stride()[:2], heads, size // 2, size_pad // 2, block, num_warps=2)
+    _rotate[grid](
+        x, out, cos, sin, direction, x.stride(0), x.stride(1), heads,
+        HALF=size // 2, HALF_PAD=size_pad // 2, HEADS=block, num_warps=2,
+    )  # fmt: skip
     return out
 
 
 @triton.jit
-def _load_halves(both, width, BLOCK: tl.constexpr):
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+def _load_halves(gate_up, width, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
-    gate = tl.load(both + 2 * row * width + columns, inside, 0.0).to(tl.float32)
-    linear = tl.load(both + (2 * row + 1) * width + columns, inside, 0.0).to(tl.float32)
-    return row, columns, inside, gate, linear
+    gate = tl.load(gate_up + 2 * token * width + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * token + 1) * width + columns, inside, 0.0).to(tl.float32)
+    return token, columns, inside, gate, up
 
 
 @triton.jit
-def _clamped(gate, linear, CLAMP: tl.constexpr):
-    """A NaN stays one."""
+def _clamped(gate, up, CLAMP: tl.constexpr):
+    """Applies gpt-oss's clamp, if any. A NaN stays a NaN."""
     if CLAMP > 0:
         gate = tl.where(gate > CLAMP, CLAMP, gate)
-        linear = tl.where(linear > CLAMP, CLAMP, tl.where(linear < -CLAMP, -CLAMP, linear)) + 1
-    return gate, linear
+        up = tl.where(up > CLAMP, CLAMP, tl.where(up < -CLAMP, -CLAMP, up)) + 1
+    return gate, up
 
 
 @triton.jit
-def _swiglu(both, out, width, CLAMP: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr):
-    row, columns, inside, gate, linear = _load_halves(both, width, BLOCK)
-    gate, linear = _clamped(gate, linear, CLAMP)
-    tl.store(out + row * width + columns, gate * tl.sigmoid(SCALE * gate) * linear, inside)
+def _swiglu(gate_up, out, width, CLAMP: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr):
+    token, columns, inside, gate, up = _load_halves(gate_up, width, BLOCK)
+    gate, up = _clamped(gate, up, CLAMP)
+    tl.store(out + token * width + columns, gate * tl.sigmoid(SCALE * gate) * up, inside)
 
 
 @triton.jit
-def _swiglu_backward(both, dout, dboth, width, CLAMP: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr):
-    row, columns, inside, raw_gate, raw_linear = _load_halves(both, width, BLOCK)
-    gate, linear = _clamped(raw_gate, raw_linear, CLAMP)
-    gradient = tl.load(dout + row * width + columns, inside, 0.0).to(tl.float32)
+def _swiglu_backward(gate_up, dout, dgate_up, width, CLAMP: tl.constexpr, SCALE: tl.constexpr, BLOCK: tl.constexpr):
+    token, columns, inside, raw_gate, raw_up = _load_halves(gate_up, width, BLOCK)
+    gate, up = _clamped(raw_gate, raw_up, CLAMP)
+    gradient = tl.load(dout + token * width + columns, inside, 0.0).to(tl.float32)
     sigmoid = tl.sigmoid(SCALE * gate)
-    dgate = gradient * linear * sigmoid * (1 + SCALE * gate * (1 - sigmoid))
-    dlinear = gradient * gate * sigmoid
+    dgate = gradient * up * sigmoid * (1 + SCALE * gate * (1 - sigmoid))
+    dup = gradient * gate * sigmoid
     if CLAMP > 0:
         dgate = tl.where(raw_gate > CLAMP, 0.0, dgate)
-        dlinear = tl.where(tl.abs(raw_linear) > CLAMP, 0.0, dlinear)
-    tl.store(dboth + 2 * row * width + columns, dgate, inside)
-    tl.store(dboth + (2 * row + 1) * width + columns, dlinear, inside)
+        dup = tl.where(tl.abs(raw_up) > CLAMP, 0.0, dup)
+    tl.store(dgate_up + 2 * token * width + columns, dgate, inside)
+    tl.store(dgate_up + (2 * token + 1) * width + columns, dup, inside)
 
 
 @triton.jit
@@ -125,42 +139,49 @@ def _rotate(
     x, out, cos, sin, direction, token_stride, head_stride, heads,
     HALF: tl.constexpr, HALF_PAD: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
-    token, head = tl.program_id(0).to(tl.int64), (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None]
     half = tl.arange(0, HALF_PAD)[None]
     inside = (head < heads) & (half < HALF)
-    c = tl.load(cos + token * HALF + half, half < HALF)
-    s = tl.load(sin + token * HALF + half, half < HALF) * direction
+    token_cos = tl.load(cos + token * HALF + half, half < HALF)
+    token_sin = tl.load(sin + token * HALF + half, half < HALF) * direction
     source = x + token * token_stride + head * head_stride + half
-    first, second = tl.load(source, inside).to(tl.float32), tl.load(source + HALF, inside).to(tl.float32)
+    first = tl.load(source, inside).to(tl.float32)
+    second = tl.load(source + HALF, inside).to(tl.float32)
     target = out + (token * heads + head) * 2 * HALF + half
-    tl.store(target, first * c - second * s, inside)
-    tl.store(target + HALF, second * c + first * s, inside)
+    tl.store(target, first * token_cos - second * token_sin, inside)
+    tl.store(target + HALF, second * token_cos + first * token_sin, inside)
 
 
-@triton.jit(do_not_specialize=["lse_head", "other_lse_head"])
+@triton.jit(do_not_specialize=["lse_head_stride", "other_lse_head_stride"])
 def _merge_attention(
-    out, lse, other_out, other_lse, rows, lse_token, lse_head, other_lse_token, other_lse_head, heads,
+    out, lse, other_out, other_lse, indices,
+    lse_token_stride, lse_head_stride, other_lse_token_stride, other_lse_head_stride, heads,
     SIZE: tl.constexpr, SIZE_PAD: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
-    other, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-    row, d = tl.load(rows + other), tl.arange(0, SIZE_PAD)[None]
-    lse_at = lse + row * lse_token + head * lse_head
-    first = tl.load(lse_at, head < heads, 0.0)
-    second = tl.load(other_lse + other * other_lse_token + head * other_lse_head, head < heads, 0.0)
-    top = tl.maximum(first, second)
-    merged = top + tl.log(tl.exp(first - top) + tl.exp(second - top))
+    other_token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
+    token = tl.load(indices + other_token)
+    d = tl.arange(0, SIZE_PAD)[None]
+    lse_pointer = lse + token * lse_token_stride + head * lse_head_stride
+    first = tl.load(lse_pointer, head < heads, 0.0)
+    second = tl.load(other_lse + other_token * other_lse_token_stride + head * other_lse_head_stride, head < heads, 0.0)
+    larger = tl.maximum(first, second)
+    merged = larger + tl.log(tl.exp(first - larger) + tl.exp(second - larger))
     inside = (head < heads)[:, None] & (d < SIZE)
-    out_at = out + (row * heads + head[:, None]) * SIZE + d
-    own = tl.load(out_at, inside).to(tl.float32)
-    theirs = tl.load(other_out + (other * heads + head[:, None]) * SIZE + d, inside).to(tl.float32)
-    tl.store(out_at, own + (theirs - own) * tl.exp(second - merged)[:, None], inside)
+    out_pointer = out + (token * heads + head[:, None]) * SIZE + d
+    first_out = tl.load(out_pointer, inside).to(tl.float32)
+    second_out = tl.load(other_out + (other_token * heads + head[:, None]) * SIZE + d, inside).to(tl.float32)
+    tl.store(out_pointer, first_out + (second_out - first_out) * tl.exp(second - merged)[:, None], inside)
     tl.debug_barrier()  # several threads have read each log-sum-exp that one now overwrites
-    tl.store(lse_at, merged, head < heads)
+    tl.store(lse_pointer, merged, head < heads)
 
 
 @triton.jit
-def _add_rows(total, more, rows, width, BLOCK: tl.constexpr):
-    source, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    target, inside = total + tl.load(rows + source) * width + columns, columns < width
-    added = tl.load(more + source * width + columns, inside).to(tl.float32)
+def _index_add(total, addend, indices, width, BLOCK: tl.constexpr):
+    source = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    target = total + tl.load(indices + source) * width + columns
+    inside = columns < width
+    added = tl.load(addend + source * width + columns, inside).to(tl.float32)
     tl.store(target, tl.load(target, inside).to(tl.float32) + added, inside)

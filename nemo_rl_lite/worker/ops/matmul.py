@@ -3,40 +3,41 @@
 import torch
 from torch import Tensor
 
-FEW_ROWS = 64
+from nemo_rl_lite.worker.ops.torch_compat import onednn_linear
+
+FEW_TOKENS = 64
 LARGE_MATRIX = 2**16
-"""For a smaller one, oneDNN's set-up costs more than it saves."""
+"""For a smaller matrix, oneDNN's set-up costs more than it saves."""
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, where `right` is a matrix.
+    """Returns `left @ right`, where `right` is a matrix.
 
     PyTorch's own float32 product on CPU is MKL's, which leaves half of an AMD processor unused.
     """
     if not _suits_onednn(left, right):
         return left @ right
-    rows = left.flatten(0, -2)
-    if len(rows) > FEW_ROWS or not right.T.is_contiguous():
-        return _linear(rows, right.T).view(*left.shape[:-1], -1)
-    # It repacks its second operand, which in a decode step had better be the few rows than the weights.
-    return _linear(right.T, rows).T.contiguous().view(*left.shape[:-1], -1)
+    tokens = left.flatten(0, -2)
+    if len(tokens) > FEW_TOKENS or not right.T.is_contiguous():
+        return onednn_linear(tokens, right.T).view(*left.shape[:-1], -1)
+    # oneDNN repacks its second operand, which in a decode step had better be the few tokens than the weights.
+    return onednn_linear(right.T, tokens).T.contiguous().view(*left.shape[:-1], -1)
 
 
 def accumulate_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds `left @ right` to a float32 matrix in place."""
     if total.is_cuda and left.dtype != total.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     elif _suits_onednn(left, right):
-        for part, rows in zip(total.split(1024), left.split(1024), strict=True):  # each stays in the cache
-            part += _linear(rows, right.T)
+        # Each chunk stays in the processor's cache.
+        for total_chunk, left_chunk in zip(total.split(1024), left.split(1024), strict=True):
+            total_chunk += onednn_linear(left_chunk, right.T)
     else:
         total.addmm_(left.float(), right.float())
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    plain = left.is_cpu and left.dtype == torch.float32 and not torch.is_grad_enabled()  # it has no backward
-    plain = plain and torch.backends.mkldnn.is_available()
-    return plain and right.ndim == 2 and right.numel() >= LARGE_MATRIX and left.ndim > 1 and left.numel() > 0
-
-
-def _linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+    if not left.is_cpu or left.dtype != torch.float32 or torch.is_grad_enabled():  # oneDNN's has no backward
+        return False
+    is_large = right.ndim == 2 and right.numel() >= LARGE_MATRIX
+    return is_large and left.ndim > 1 and left.numel() > 0 and torch.backends.mkldnn.is_available()

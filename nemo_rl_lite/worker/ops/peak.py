@@ -13,12 +13,14 @@ DATA_SHEETS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, 
 
 @torch.no_grad()
 def peak_flops(plan: Plan) -> float:
-    if given := plan.settings.cluster.peak_tflops:
-        return given * 1e12
+    """Returns the FLOP/s from the settings, or else from the GPU's data sheet, or else from a timed matrix multiply."""
+    if plan.settings.cluster.peak_tflops:
+        return plan.settings.cluster.peak_tflops * 1e12
     if plan.device == "cuda" and plan.precision == "bfloat16":
         for name, tflops in DATA_SHEETS.items():
             if name in torch.cuda.get_device_name():
                 return tflops * 1e12
     size = 4096 if plan.device == "cuda" else 1024
     square = torch.rand(size, size, dtype=getattr(torch, plan.precision), device=plan.device)
-    return 2 * size**3 / min(timeit.repeat(lambda: product(square, square.T)[0, 0].item(), number=1, repeat=5))
+    seconds = min(timeit.repeat(lambda: product(square, square.T)[0, 0].item(), number=1, repeat=5))
+    return 2 * size**3 / seconds

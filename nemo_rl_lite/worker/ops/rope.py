@@ -10,45 +10,52 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nemo_rl_lite.models.families import transformers_config
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.worker.megatron.distributed import uses_triton
+from nemo_rl_lite.worker.ops.device import uses_triton
 
 
 class Rope:
+    """A model's RoPE frequencies as transformers computes them, and the softmax scale that goes with them."""
+
     def __init__(self, plan: Plan, model_folder: Path) -> None:
         config = transformers_config(model_folder / "config.json", plan.model.transformers_type)
-        self.latent = plan.model.latent
-        size = self.latent.rope_size if self.latent else plan.model.head_size
-        if (kind := config.rope_parameters["rope_type"]) == "default":
-            frequencies, factor = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
+        self.mla = plan.model.latent
+        self.fused = plan.kernels.fused_layers
+        rope_size = self.mla.rope_size if self.mla else plan.model.head_size
+        rope_type = config.rope_parameters["rope_type"]
+        if rope_type == "default":
+            frequencies = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, rope_size, 2) / rope_size)
+            self.attention_factor = 1.0
         else:
-            frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config)
+            frequencies, self.attention_factor = ROPE_INIT_FUNCTIONS[rope_type](config)
         self.frequencies: Tensor = frequencies.to(plan.device)
-        self.softmax_scale: float = factor**2 * size**-0.5  # YaRN lengthens both queries and keys
-        self.fused, self.factor = plan.kernels.fused_layers, factor
-        if self.latent:
-            scaling = config.rope_parameters if kind != "default" else {}
-            growth = 1 + 0.1 * (scaling.get("mscale_all_dim") or 0) * math.log(max(1, scaling.get("factor", 1)))
-            self.softmax_scale = growth**2 * plan.model.head_size**-0.5
+        self.softmax_scale: float = self.attention_factor**2 * rope_size**-0.5  # YaRN lengthens queries and keys
+        if self.mla:
+            scaling = config.rope_parameters if rope_type != "default" else {}
+            mscale = 1 + 0.1 * (scaling.get("mscale_all_dim") or 0) * math.log(max(1, scaling.get("factor", 1)))
+            self.softmax_scale = mscale**2 * plan.model.head_size**-0.5
 
     def at(self, positions: Tensor) -> Callable[[Tensor], Tensor]:
-        """Rotates tensors of [tokens, heads, head size]."""
-        rotate, latent = self._whole_heads(positions), self.latent
-        if not latent:
+        """Returns a function that rotates tensors of [tokens, heads, head size]. MLA rotates only a head's end."""
+        rotate = self._whole_heads(positions)
+        mla = self.mla
+        if not mla:
             return rotate
 
         def rotate_the_end(x: Tensor) -> Tensor:
-            start, end = x.tensor_split([-latent.rope_size], -1)
-            end = end.unflatten(-1, (-1, 2)).mT.flatten(-2) if latent.interleaved else end.contiguous()
-            return torch.cat([start, rotate(end) * self.factor], -1)
+            nope, rope = x.tensor_split([-mla.rope_size], -1)
+            rope = rope.unflatten(-1, (-1, 2)).mT.flatten(-2) if mla.interleaved else rope.contiguous()
+            return torch.cat([nope, rotate(rope) * self.attention_factor], -1)
 
         return rotate_the_end
 
     def _whole_heads(self, positions: Tensor) -> Callable[[Tensor], Tensor]:
         angles = positions[:, None, None] * self.frequencies
+        cos = angles.cos()
+        sin = angles.sin()
         if self.fused and uses_triton(angles):
             from nemo_rl_lite.worker.ops.layer_kernels import Rotate
 
-            tables = angles.cos(), angles.sin()
-            return lambda x: Rotate.apply(x, *tables)
-        cos, sin = torch.cat([angles.cos()] * 2, -1), torch.cat([-angles.sin(), angles.sin()], -1)
+            return lambda x: Rotate.apply(x, cos, sin)
+        cos = torch.cat([cos, cos], -1)
+        sin = torch.cat([-sin, sin], -1)
         return lambda x: (x * cos).addcmul_(x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)

@@ -69,7 +69,7 @@ def launch_layers(dtype):
     x, floats = torch.zeros(2, 12, 128, dtype=dtype, requires_grad=True), torch.zeros(2, 12)
     layer_kernels.SwiGLU.apply(layer_kernels.Rotate.apply(x, floats, floats), 7.0, 1.702).sum().backward()
     layer_kernels.merge_attention(x, floats, x, floats, torch.arange(2))
-    layer_kernels.add_rows(x, x, torch.arange(2))
+    layer_kernels.index_add(x, x, torch.arange(2))
 
 
 def launch_experts(dtype):
@@ -78,7 +78,7 @@ def launch_experts(dtype):
     chosen, weights = expert_kernels.choose(logits, None, logits, Experts((0,), 256, 8, 128, groups=(8, 4)))
     pairs = expert_kernels.TritonPairs(chosen, chosen, 0, 2, 256)
     pairs.product(x, ExpertMatrices.stacked(torch.zeros(2, 4, 256, dtype=dtype)))
-    pairs.combine(pairs.product(x, ExpertMatrices.apart([x, x]), x), weights)
+    pairs.combine(pairs.product(x, ExpertMatrices.separate([x, x]), x), weights)
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def check_model(family, folder):
         return {name: one.main_grad.clone() for name, one in worker.model.named_parameters() if one.requires_grad}
 
     torch.testing.assert_close(*both(gradient), atol=1e-4, rtol=1e-4)
-    worker.sampler.passes.rope.fused = False  # long prompts would take minutes
+    worker.sampler.runner.rope.fused = False  # long prompts would take minutes
     for module in worker.model.modules():
         if isinstance(module, SwiGLU):
             module.fused = False

@@ -75,7 +75,7 @@ def test_a_later_turn_reads_the_cache_of_the_one_before(model):
         later = [
             replace(one, history=(*got.tokens.tolist(), 5, 6, 7)) for one, got in zip(requests(), first, strict=True)
         ]
-        policy.workers.apply(lambda worker: setattr(worker.sampler.passes, "prefill", lambda new: new and 1 / 0))
+        policy.workers.apply(lambda worker: setattr(worker.sampler.runner, "prefill", lambda new: new and 1 / 0))
         assert_trainer_agrees(policy, later, policy.sample(later, continues=True))
 
 
@@ -133,13 +133,13 @@ import os, tempfile, torch
 from nemo_rl_lite.worker.worker import Worker  # before the tests' own modules turn it off
 from tests.worker.probes import NLL
 from tests.jobs import plan_for
-from tests.worker.generation.test_sampling import Distribution, Stops, as_samples, requests
+from tests.worker.generation.test_sampling import SamplingParams, StopCriteria, as_samples, requests
 from pathlib import Path
 del os.environ["TORCHDYNAMO_DISABLE"]
 model = Path({str(models("gpt_oss"))!r})
 worker = Worker(plan_for(model), 0, f"file://{{tempfile.mkdtemp()}}/meet", model)
-samples = as_samples(requests(), worker.sample(requests(), Distribution(300), Stops(), False))
-worker.train_step([samples], Distribution(300), NLL, 1, 0)
+samples = as_samples(requests(), worker.sample(requests(), SamplingParams(300), StopCriteria(), False))
+worker.train_step([samples], SamplingParams(300), NLL, 1, 0)
 assert not torch._dynamo.utils.counters["frames"], torch._dynamo.utils.counters
 torch.compile(torch.neg, backend="eager")(torch.ones(1))
 assert torch._dynamo.utils.counters["stats"]
