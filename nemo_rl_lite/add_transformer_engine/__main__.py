@@ -1,3 +1,5 @@
+"""The command line of the installer."""
+
 import argparse
 import sys
 

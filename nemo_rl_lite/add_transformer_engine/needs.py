@@ -44,7 +44,7 @@ def compiler() -> str:
 
 
 def installer() -> list[str]:
-    """The start of a command that installs into this environment, or nothing."""
+    """Returns the start of a command that installs into this environment, or nothing."""
     uv = os.environ.get("UV")  # set by `uv run`
     if not uv and find_spec("pip"):
         return [sys.executable, "-m", "pip", "install"]
@@ -53,21 +53,21 @@ def installer() -> list[str]:
 
 
 def cuda_release() -> str:
-    """That of torch's own CUDA, such as 13.0."""
+    """Returns the release of torch's own CUDA, such as 13.0."""
     return ".".join(map(str, _release("nvidia-cuda-runtime")))
 
 
 def packages() -> tuple[list[str], list[str]]:
-    """Those to install with their dependencies, and those to install without, since they would move torch."""
+    """Returns the packages to install with their dependencies, and those whose dependencies would move torch."""
     lines = [line.partition(";") for line in requires("nemo-rl-lite") or []]
     extra = [name.strip() for name, _, marker in lines if re.search(r"extra == .cuda.", marker)]
-    alone = [name for name in extra if name.startswith("nvdlfw-inspect")]
-    whole = [name for name in extra if name not in alone]
+    without_deps = [name for name in extra if name.startswith("nvdlfw-inspect")]
+    with_deps = [name for name in extra if name not in without_deps]
     # The headers that torch's CUDA lacks. Transformer Engine also needs them for the kernels it compiles in a run.
-    whole += [f"nvidia-cuda-{part}=={cuda_release()}.*" for part in ("crt", "cccl")]
+    with_deps += [f"nvidia-cuda-{part}=={cuda_release()}.*" for part in ("crt", "cccl")]
     if _release("nvidia-cublas") < LEAST_CUBLAS:
-        alone.append("nvidia-cublas=={}.{}.*".format(*LEAST_CUBLAS))
-    return whole, alone
+        without_deps.append("nvidia-cublas=={}.{}.*".format(*LEAST_CUBLAS))
+    return with_deps, without_deps
 
 
 def _release(package: str) -> tuple[int, ...]:

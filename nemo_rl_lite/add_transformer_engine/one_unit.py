@@ -5,8 +5,9 @@ from typing import Any
 
 
 def register(folder: Path) -> None:
-    """A build with this folder on its `PYTHONPATH` calls `join_sources`."""
-    (info := folder / "one_unit-1.dist-info").mkdir()
+    """Makes a build that has this folder on its `PYTHONPATH` call `join_sources`."""
+    info = folder / "one_unit-1.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: one-unit\nVersion: 1\n")
     hook = f"[setuptools.finalize_distribution_options]\none_unit = {__name__}:{join_sources.__name__}\n"
     (info / "entry_points.txt").write_text(hook)

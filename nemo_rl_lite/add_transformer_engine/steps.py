@@ -24,9 +24,9 @@ LOAD = "import torch, transformer_engine.pytorch"  # torch first, so that its CU
 
 def add() -> None:
     needs.check()
-    whole, alone = needs.packages()
-    _install("what Transformer Engine needs", whole)
-    _install("what Transformer Engine needs", ["--no-deps", *alone])
+    with_deps, without_deps = needs.packages()
+    _install("what Transformer Engine needs", with_deps)
+    _install("what Transformer Engine needs", ["--no-deps", *without_deps])
     torch = f"torch {stamp.installed('torch')}"
     _say(f"Compiling Transformer Engine {stamp.RELEASE} for {torch}. This takes a few minutes.")
     # Not in /tmp, where some clusters let no program run.
@@ -42,7 +42,8 @@ def add() -> None:
 def _build_environment(folder: Path) -> dict[str, str]:
     one_unit.register(folder)
     # The build only asks nvcc for its version, and would stop at that of an old toolkit, whose files it does not use.
-    (nvcc := folder / "bin/nvcc").parent.mkdir()
+    nvcc = folder / "bin/nvcc"
+    nvcc.parent.mkdir()
     nvcc.write_text(f"#!/bin/sh\necho release {needs.cuda_release()}\n")
     nvcc.chmod(0o755)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -40,14 +41,15 @@ def read_plan(settings: Path) -> Plan:
 
 
 def point(settings: Path) -> None:
+    """Runs one point of a sweep."""
     run(read_plan(settings), on_ray)
 
 
 def lead(settings: Path, meeting: str, *others: str) -> None:
-    """The first node: Ray's head, and the driver."""
+    """Runs Ray's head and the driver on the first node. It writes the head's address in the folder `meeting`."""
     plan = read_plan(settings)
-    own_ip = _ip_towards(others[0]) if others else None
-    launcher = partial(on_ray, head_ip=own_ip, invite=partial(atomic_files.write_text, Path(meeting, "address")))
+    node_ip = _ip_towards(others[0]) if others else None
+    launcher = partial(on_ray, head_ip=node_ip, invite=partial(atomic_files.write_text, Path(meeting, "address")))
     try:
         run(plan, launcher, float(os.environ.get(JOB_START, time.time())))
     except Saved as saved:
@@ -56,16 +58,17 @@ def lead(settings: Path, meeting: str, *others: str) -> None:
 
 
 def join(settings: Path, meeting: str) -> None:
-    """Any other node, until the driver has ended."""
+    """Makes any other node part of the cluster, until the driver has ended and `meeting` is gone."""
     for number in SIGNALS:  # they are meant for the driver, which needs this node in order to save
         signal.signal(number, lambda *_: None)
-    cluster, invitation = json.loads(settings.read_bytes())["cluster"], Path(meeting, "address")
+    cluster = json.loads(settings.read_bytes())["cluster"]
+    address_file = Path(meeting, "address")
     # Listing the folder gets past a network file system's memory of a missing file.
-    while invitation.name not in (names := _names_in(meeting)):
-        if not names and not os.path.isdir(meeting):
+    while address_file.name not in _names_in(meeting):
+        if not os.path.isdir(meeting):
             return
         time.sleep(0.2)
-    address = invitation.read_text()
+    address = address_file.read_text()
     with joined(address, _ip_towards(address.rpartition(":")[0]), cluster["gpus_per_node"], cluster["device"]):
         while _names_in(meeting):
             time.sleep(0.5)
@@ -76,12 +79,13 @@ def _names_in(folder: str) -> list[str]:
 
 
 def _ip_towards(node: str) -> str:
-    """A host's own name often stands for loopback. Connecting a datagram socket sends nothing."""
+    """Returns the IP address by which `node` reaches this one, whose own name often stands for loopback."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((node, 9))
+        probe.connect((node, 9))  # sends nothing
         return probe.getsockname()[0]
 
 
 if __name__ == "__main__":
+    roles: dict[str, Callable[..., None]] = {"point": point, "lead": lead, "join": join}
     role, settings_file, *rest = sys.argv[1:]
-    sys.exit(exit_status(lambda: globals()[role](Path(settings_file), *rest)))
+    sys.exit(exit_status(lambda: roles[role](Path(settings_file), *rest)))

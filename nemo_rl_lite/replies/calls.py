@@ -42,7 +42,9 @@ _WRAPPER = re.compile(
 )
 
 
-class _Found(NamedTuple):
+class _Call(NamedTuple):
+    """A tool call, and its span in the text."""
+
     start: int
     end: int
     name: str
@@ -50,18 +52,22 @@ class _Found(NamedTuple):
 
 
 def split_calls(text: str, tools: Sequence[dict[str, Any]] = ()) -> tuple[str, list[dict[str, Any]]]:
-    """The text around the calls, and the calls. A malformed call is text."""
+    """Returns the text around the calls, and the calls. A malformed call is text."""
     found = [*_json_objects(text), *_json_after_name(text), *_xml(text, tools), *_python(text), *_gemma(text)]
-    around, calls, start, end = [], [], -1, 0
+    around = []
+    calls = []
+    last_start = -1  # calls in one block of Python share their span
+    last_end = 0
     for call in sorted(found, key=lambda call: call.start):
-        if call.start < end and call.start != start:
+        if call.start < last_end and call.start != last_start:
             continue  # it is quoted in another call's argument
-        around.append(text[end : call.start])
+        around.append(text[last_end : call.start])
         calls.append({"name": call.name, "arguments": call.arguments})
-        start, end = call.start, call.end
+        last_start = call.start
+        last_end = call.end
     if not calls:
         return text, []
-    return _WRAPPER.sub("", "".join([*around, text[end:]])), calls
+    return _WRAPPER.sub("", "".join([*around, text[last_end:]])), calls
 
 
 def _json_at(text: str, start: int) -> tuple[Any, int]:
@@ -71,8 +77,8 @@ def _json_at(text: str, start: int) -> tuple[Any, int]:
         return None, start
 
 
-def _json_objects(text: str) -> Iterator[_Found]:
-    """Whatever tags are around them."""
+def _json_objects(text: str) -> Iterator[_Call]:
+    """Finds calls written as JSON objects, whatever tags are around them."""
     for opening in re.finditer(r'\{\s*"', text):
         value, end = _json_at(text, opening.start())
         if value and isinstance(value.get("name"), str):
@@ -80,17 +86,17 @@ def _json_objects(text: str) -> Iterator[_Found]:
             if isinstance(arguments, str):
                 arguments, _ = _json_at(arguments, 0)
             if isinstance(arguments, dict):
-                yield _Found(opening.start(), end, value["name"], arguments)
+                yield _Call(opening.start(), end, value["name"], arguments)
 
 
-def _json_after_name(text: str) -> Iterator[_Found]:
+def _json_after_name(text: str) -> Iterator[_Call]:
     for opening in _JSON_AFTER_NAME.finditer(text):
         arguments, end = _json_at(text, opening.end())
         if isinstance(arguments, dict):
-            yield _Found(opening.start(), end, "".join(opening.groups("")), arguments)
+            yield _Call(opening.start(), end, "".join(opening.groups("")), arguments)
 
 
-def _xml(text: str, tools: Sequence[dict[str, Any]]) -> Iterator[_Found]:
+def _xml(text: str, tools: Sequence[dict[str, Any]]) -> Iterator[_Call]:
     for call_pattern, argument_pattern in _XML:
         for call in call_pattern.finditer(text):
             schemas = _parameters(tools, call[1])
@@ -98,13 +104,16 @@ def _xml(text: str, tools: Sequence[dict[str, Any]]) -> Iterator[_Found]:
             for argument in argument_pattern.finditer(call[2]):
                 is_text = argument.groupdict().get("is_text") == "true" or _is_text(schemas.get(argument["key"], {}))
                 arguments[argument["key"]] = argument["value"] if is_text else _typed(argument["value"])
-            yield _Found(*call.span(), call[1], arguments)
+            yield _Call(call.start(), call.end(), call[1], arguments)
 
 
 def _parameters(tools: Sequence[dict[str, Any]], name: str) -> dict[str, Any]:
-    functions = (tool.get("function", tool) for tool in tools)
-    function: dict[str, Any] = next((one for one in functions if one.get("name") == name), {})
-    return function.get("parameters", {}).get("properties", {})
+    """Returns the schema of each parameter of the tool with that name."""
+    for tool in tools:
+        function = tool.get("function", tool)
+        if function.get("name") == name:
+            return function.get("parameters", {}).get("properties", {})
+    return {}
 
 
 def _is_text(schema: dict[str, Any]) -> bool:
@@ -112,7 +121,7 @@ def _is_text(schema: dict[str, Any]) -> bool:
 
 
 def _typed(value: str) -> Any:
-    """Templates write values as JSON, or as Python prints them."""
+    """Reads a value that is written as JSON, or as Python prints it. Any other stays text."""
     with suppress(ValueError, RecursionError):
         return json.loads(value)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -122,28 +131,34 @@ def _typed(value: str) -> Any:
     return value
 
 
-def _python(text: str) -> Iterator[_Found]:
+def _python(text: str) -> Iterator[_Call]:
     for block in _PYTHON.finditer(text):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             statements = ast.parse("".join(block.groups("")).strip()).body
-            values = [statement.value for statement in statements if isinstance(statement, ast.Expr)]
-            for call in (one for value in values for one in (value.elts if isinstance(value, ast.List) else [value])):
+            for call in _expressions_in(statements):
                 if isinstance(call, ast.Call) and not call.args:
                     arguments = {str(keyword.arg): _literal(keyword.value) for keyword in call.keywords}
-                    yield _Found(*block.span(), ast.unparse(call.func), arguments)
+                    yield _Call(block.start(), block.end(), ast.unparse(call.func), arguments)
+
+
+def _expressions_in(statements: list[ast.stmt]) -> Iterator[ast.expr]:
+    """Yields the expressions that stand alone, or are items of a list that does."""
+    for statement in statements:
+        if isinstance(statement, ast.Expr):
+            yield from statement.value.elts if isinstance(statement.value, ast.List) else [statement.value]
 
 
 def _literal(node: ast.expr) -> Any:
-    """JSON's `true`, `false` and `null` are names to Python."""
+    """Evaluates a literal. JSON's `true`, `false` and `null` are names to Python."""
     return json.loads(node.id) if isinstance(node, ast.Name) else ast.literal_eval(node)
 
 
-def _gemma(text: str) -> Iterator[_Found]:
-    """JSON with bare keys, and a token for the quote."""
+def _gemma(text: str) -> Iterator[_Call]:
+    """Finds Gemma's calls: JSON with bare keys, and a token for the quote."""
     for call in _GEMMA.finditer(text):
         pieces = call[2].split('<|"|>')
         pieces[::2] = [re.sub(r"([\w.-]+):", r'"\1":', piece) for piece in pieces[::2]]
         pieces[1::2] = map(json.dumps, pieces[1::2])
         arguments, _ = _json_at("".join(pieces), 0)
         if isinstance(arguments, dict):
-            yield _Found(*call.span(), call[1], arguments)
+            yield _Call(call.start(), call.end(), call[1], arguments)

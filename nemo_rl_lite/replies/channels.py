@@ -15,15 +15,19 @@ _RECIPIENT = re.compile(r"to=(?!(?:self|user|commentary)\b)(?:functions\.)?([^\s
 
 
 def with_tags(text: str) -> str:
-    """The same reply as `<think>`, plain text and `<tool_call>`. Text in any other format stays as it is."""
+    """Returns the same reply as `<think>`, plain text and `<tool_call>`. Text in any other format stays as it is."""
     if not BODY.search(text) and "<|channel|>" not in text:
         return text
     messages = [message for message in _END.split(text) if message.strip()]
     has_ended = bool(_END.search(text.rpartition(messages[-1])[2]))
-    reasoning, said, calls, is_cut_off = [], [], [], False
-    for header, body in _headed(messages):
+    reasoning = []
+    said = []
+    calls = []
+    is_cut_off = False
+    for header, body in _headers_and_bodies(messages):
         is_cut_off = False
-        if recipient := _RECIPIENT.search(header):
+        recipient = _RECIPIENT.search(header)
+        if recipient:
             calls.append(_as_call(recipient[1], body))
         elif _REASONING.search(header):
             reasoning.append(body)
@@ -38,9 +42,10 @@ def with_tags(text: str) -> str:
     return THINK + thought if is_cut_off and not answer else THINK + thought + END_THINK + answer
 
 
-def _headed(messages: list[str]) -> Iterator[tuple[str, str]]:
+def _headers_and_bodies(messages: list[str]) -> Iterator[tuple[str, str]]:
     for index, message in enumerate(messages):
-        if found := BODY.search(message):
+        found = BODY.search(message)
+        if found:
             yield message[: found.end()], message[found.end() :]
         elif index == 0 and len(messages) > 1:  # the prompt opened it
             yield "analysis", message

@@ -2,7 +2,8 @@
 
 import re
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 TAGS = {
     THINK: END_THINK,
     "[THINK]": "[/THINK]",
@@ -16,7 +17,7 @@ CLOSING = re.compile("|".join(map(re.escape, TAGS.values())))
 
 
 def split_reasoning(text: str) -> tuple[str | None, str]:
-    """The reasoning, if there is any, and the rest. The prompt may have opened it, and it may never close."""
+    """Returns the reasoning, if any, and the rest. The prompt may have opened it, and it may never close."""
     *closed, rest = CLOSING.split(text)
     rest, *unclosed = OPENING.split(rest)
     if not closed and not unclosed:
@@ -25,6 +26,6 @@ def split_reasoning(text: str) -> tuple[str | None, str]:
 
 
 def open_tag(text: str) -> str | None:
-    """The tag of reasoning that is still open where the text ends."""
+    """Returns the tag of reasoning that is still open where the text ends."""
     found = OPENING.search(CLOSING.split(text)[-1])
     return found and found.group()

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+# The grammar of an expression, from its smallest parts up. Possessive quantifiers keep matching fast on any text.
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}"
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d++)(?:\.\d++)?(?:[eE][-+]?\d++)?|(?<![\w.])\.\d++"
 _NAME = r"(?<![A-Za-z])(?:sqrt|pi|sin|cos|tan|log|ln|exp|[A-Za-z])(?![A-Za-z]|['\u2019][a-z])"
@@ -15,8 +16,10 @@ _OPERATOR = r"(?: ?(?:\*\*|[<>]=|[-+*/^=<>\u00d7\u00f7·±≤≥]) ?|:)"
 # A hyphen after a word or a number is no sign.
 _BARE = rf"(?:(?<![\w)-])[-±])?{_TERM}(?:(?:{_OPERATOR}|(?<=\\times|.\\cdot) )-?{_TERM})*+"
 _DELIMITED = (
-    r"\$\$(?P<a>[^$]++)\$\$|\\\[(?P<b>(?:(?!\\\[).)+?)\\\]|\\\((?P<c>(?:(?!\\\().)+?)\\\)"
-    r"|(?<!\\)\$(?P<d>(?:\\.|[^$\n\\])++)\$(?!\d)"
+    r"\$\$(?P<display>[^$]++)\$\$"
+    r"|\\\[(?P<brackets>(?:(?!\\\[).)+?)\\\]"
+    r"|\\\((?P<parentheses>(?:(?!\\\().)+?)\\\)"
+    r"|(?<!\\)\$(?P<dollars>(?:\\.|[^$\n\\])++)\$(?!\d)"
 )
 _EXPRESSION = re.compile(f"{_DELIMITED}|{_BARE}", re.DOTALL)
 _BARE_ALONE = re.compile(_BARE)
@@ -33,24 +36,28 @@ _ASSIGNED = re.compile(r"\s*[A-Za-z](?:_\{?\w\}?)?\s*=")
 
 
 class _Expression(NamedTuple):
+    """A mathematical expression: its span in the text, and its content without delimiters."""
+
     start: int
     end: int
     text: str
 
 
 def final_answer(text: str) -> list[str]:
-    """One expression, or several for an answer such as `1 and 2`. Empty if the text gives no answer."""
-    if (boxed := last_boxes(text)) is not None:
+    """Returns one expression, or several for an answer such as `1 and 2`, or none if the text gives no answer."""
+    boxed = last_boxes(text)
+    if boxed is not None:
         return boxed
-    if tagged := re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.DOTALL):
+    tagged = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.DOTALL)
+    if tagged:
         text = tagged[-1]
     text = text.replace("{,}", ",").translate({0x2212: "-", 0x2013: "-", 0xA0: " ", 0x202F: " "})
     text = re.sub(r"<<[^<>]*>>|(?<![\d)])\*\*|\*\*(?![\d(])", "", text)  # GSM8K's notes, and bold type
-    return _announced(text) or _last(text) or _words(text)
+    return _announced_answer(text) or _last_values(text) or _short_answer(text)
 
 
 def last_boxes(text: str) -> list[str] | None:
-    """The last box, with those that are listed before it. None if there is no box."""
+    """Returns the last box's content, with that of the boxes listed before it, or None if there is no box."""
     boxes: list[str] = []
     next_start = None
     for opening in reversed(list(re.finditer(r"\\(?:boxed|fbox)(?:\s*\{| +(?P<bare>[^\s$]+))", text))):
@@ -78,28 +85,31 @@ def _closing_brace(text: str, start: int) -> int | None:
 
 
 def _expressions(text: str) -> list[_Expression]:
-    found, position = [], 0
-    while match := _EXPRESSION.search(text, position):
-        if match["d"] and is_prose(match["d"]):  # the dollars are money
-            if not (match := _BARE_ALONE.search(text, match.start())):
+    found = []
+    match = _EXPRESSION.search(text)
+    while match:
+        if match["dollars"] and is_prose(match["dollars"]):  # the dollars are money
+            match = _BARE_ALONE.search(text, match.start())
+            if not match:
                 break
-            inner = None
-        else:
-            inner = "".join(match.groups(""))
-        found.append(_Expression(*match.span(), (inner or match.group()).strip().rstrip(".,")))
-        position = match.end()
+        content = "".join(match.groups("")) or match.group()
+        found.append(_Expression(match.start(), match.end(), content.strip().rstrip(".,")))
+        match = _EXPRESSION.search(text, match.end())
     return found
 
 
-def _announced(text: str) -> list[str]:
-    """What follows the last `The answer is`, `Answer:` or `####`, unless that only begins the working."""
-    if not (anchors := list(_ANCHOR.finditer(text))):
+def _announced_answer(text: str) -> list[str]:
+    """Returns what follows the last `The answer is`, `Answer:` or `####`, unless that only begins the working."""
+    anchors = list(_ANCHOR.finditer(text))
+    if not anchors:
         return []
     rest = text[anchors[-1].end() :]
     rest = rest[_HEDGE.match(rest).end() :]  # type: ignore[union-attr]
     found = _expressions(rest)
-    if not found or found[0].start or re.match(r"(?:[aI]|A(?! or| and)) [a-z]", rest):
-        return [] if _HAS_VALUE.search(rest.partition("\n")[0]) else _words(rest.partition("\n")[0])
+    starts_with_word = re.match(r"(?:[aI]|A(?! or| and)) [a-z]", rest)  # `a`, `A` or `I`, which is then no variable
+    if not found or found[0].start or starts_with_word:
+        first_line = rest.partition("\n")[0]
+        return [] if _HAS_VALUE.search(first_line) else _short_answer(first_line)
     count = 1
     while count < len(found) and _are_listed(rest, found[count - 1], found[count]):
         count += 1
@@ -108,27 +118,31 @@ def _announced(text: str) -> list[str]:
     is_sentence = not anchors[-1]["verb"] and (re.match(r"(?: +[A-Za-z]+){4}", after) or "=" in after.split("\n")[0])
     if (is_working or is_sentence) and re.search(r"\d", after):
         return []
-    return [one.text for one in found[:count]]
+    return [expression.text for expression in found[:count]]
 
 
-def _last(text: str) -> list[str]:
-    found = [one for one in _expressions(text) if _HAS_VALUE.search(one.text)]
-    listed = found[-1:]
-    if listed and not re.match(r" +\w", text[listed[0].end :]):  # as `In 2020, 18 people came` is no list
-        while len(listed) < len(found) and _are_listed(text, found[-len(listed) - 1], listed[0]):
-            listed.insert(0, found[-len(listed) - 1])
-    return [one.text for one in listed]
+def _last_values(text: str) -> list[str]:
+    """Returns the last expression that has a value, with those listed before it."""
+    found = [expression for expression in _expressions(text) if _HAS_VALUE.search(expression.text)]
+    if not found:
+        return []
+    first = len(found) - 1
+    if not re.match(r" +\w", text[found[-1].end :]):  # as `In 2020, 18 people came` is no list
+        while first > 0 and _are_listed(text, found[first - 1], found[first]):
+            first -= 1
+    return [expression.text for expression in found[first:]]
 
 
-def _are_listed(text: str, one: _Expression, other: _Expression) -> bool:
-    """As in `1, 2` and `x = 1 or x = 2`. Steps of working, and values of two variables, are not."""
-    names = {side.text.rpartition("=")[0].strip() for side in (one, other)}
-    is_alike = len(names) == 1 and all("=" not in side.text or _ASSIGNED.match(side.text) for side in (one, other))
-    is_alike |= bool(_ASSIGNED.match(one.text)) and "=" not in other.text
-    return is_alike and bool(_SEPARATOR.fullmatch(text[one.end : other.start]))
+def _are_listed(text: str, left: _Expression, right: _Expression) -> bool:
+    """Returns True for `1, 2` and `x = 1 or x = 2`, and False for steps of working and values of two variables."""
+    both = (left.text, right.text)
+    variables = {side.rpartition("=")[0].strip() for side in both}
+    are_alike = len(variables) == 1 and all("=" not in side or _ASSIGNED.match(side) for side in both)
+    continues_assignment = bool(_ASSIGNED.match(left.text)) and "=" not in right.text
+    return (are_alike or continues_assignment) and bool(_SEPARATOR.fullmatch(text[left.end : right.start]))
 
 
-def _words(text: str) -> list[str]:
-    """An answer such as `Yes`, `B` or `$n$`."""
+def _short_answer(text: str) -> list[str]:
+    """Returns the text itself if it is as short as `Yes`, `B` or `$n$`."""
     text = text.strip(" \n.$")
     return [text] if 0 < len(text.split()) <= 4 else []

@@ -24,6 +24,7 @@ ALWAYS_GIVEN = frozenset({"prompts", "completions", "completion_ids", "trainer_s
 
 
 def load(name: str) -> Callable[..., Any]:
+    """Returns the function for a built-in's name, `file.py:function` or `module:function`."""
     if name in BUILT_IN:
         return BUILT_IN[name]
     source, _, attribute = name.rpartition(":")
@@ -35,7 +36,8 @@ def load(name: str) -> Callable[..., Any]:
         module = _import(source)
     except (Exception, SystemExit) as error:
         raise UserError(f"Importing {source} raised {type(error).__name__}: {error}") from None
-    if not callable(function := getattr(module, attribute, None)):
+    function = getattr(module, attribute, None)
+    if not callable(function):
         raise UserError(f"{source} has no function {attribute}.")
     return function
 
@@ -45,7 +47,7 @@ def short_name(name: str) -> str:
 
 
 def digests(names: Iterable[str]) -> dict[str, str]:
-    """Of the file that each of the user's own functions is named in."""
+    """Returns a digest of the file that each of the user's own functions is named in."""
     sources = {name: _import(name.rpartition(":")[0]).__file__ for name in names if name not in BUILT_IN}
     return {name: file_digest(Path(file))[:32] for name, file in sources.items() if file}
 
@@ -63,6 +65,7 @@ def takes(name: str, column: str) -> bool:
 
 
 def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of the arguments that the function takes."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in arguments.items() if takes_all or name in parameters}
@@ -78,6 +81,7 @@ def _import(source: str) -> ModuleType:
         return importlib.import_module(source)
     spec = importlib.util.spec_from_file_location(f"user_file_{len(sys.modules)}_{Path(source).stem}", source)
     assert spec and spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module

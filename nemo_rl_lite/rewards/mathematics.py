@@ -15,7 +15,7 @@ from nemo_rl_lite.rewards.references import accepted_answers
 from nemo_rl_lite.rewards.text import Completion, parse_completion
 
 SECONDS = 3
-"""For `math-verify` to parse one expression, and again to compare two."""
+"""The time for `math-verify` to parse one expression, and again to compare two."""
 
 _UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(rf"(?P<minus>[-\u2212])?(?:\\?[$€£¥₹])?(?P<top>{_UNSIGNED})(?:/(?P<bottom>0*[1-9]\d*))?")
@@ -45,7 +45,7 @@ def math_reward(
     log_metric: Callable[[str, float], None] | None = None,
     **_: Any,
 ) -> list[float | None]:
-    """1 if the reply's final answer equals the answer.
+    """Scores 1 if the reply's final answer equals the answer.
 
     The answer may be a whole solution, which ends in `#### 18` or holds a box. An empty one gives no score.
     An expression that takes too long scores 0 and is counted in `math_timeouts`.
@@ -54,8 +54,9 @@ def math_reward(
     timeouts = 0
     for completion, reference in zip(completions, answer, strict=True):
         given = final_answer(parse_completion(completion).answer)
-        verdicts = [_is_right(_reference(one), given) for one in accepted_answers(reference)]
-        timeouts += None in verdicts
+        verdicts = [_is_right(_reference_answer(accepted), given) for accepted in accepted_answers(reference)]
+        if None in verdicts:
+            timeouts += 1
         scores.append(float(any(verdicts)) if verdicts else None)
     if log_metric:
         log_metric("math_timeouts", timeouts / max(1, len(scores)))
@@ -65,25 +66,29 @@ def math_reward(
 
 
 def answer_of(completion: Completion) -> str:
-    """The final answer, with equal numbers spelt alike. Empty if there is none."""
+    """Returns the final answer, with equal numbers spelt alike, or an empty string if there is none."""
     given = _values(final_answer(parse_completion(completion).answer))
-    return "".join(given.split()) if (number := _number(given)) is None else str(number)
+    number = _number(given)
+    return "".join(given.split()) if number is None else str(number)
 
 
-def _reference(reference: Any) -> str:
+def _reference_answer(reference: Any) -> str:
+    """Returns the final answer in a dataset's value, which may be a whole solution."""
     if isinstance(reference, float) and math.isfinite(reference):
         return str(Fraction(str(reference)))  # 1e-05 is not LaTeX
     text = parse(str(reference)).answer
-    if boxes := last_boxes(text):
+    boxes = last_boxes(text)
+    if boxes:
         return ", ".join(boxes)
     text = text.rpartition("####")[2].strip()
     is_solution = is_prose(text) or text.count("$") > 2 or re.search(r"(?i)answer|\\[(\[]", text)
-    return (is_solution and _values(final_answer(text))) or text.rstrip(".")
+    found = _values(final_answer(text)) if is_solution else ""
+    return found or text.rstrip(".")
 
 
 def _values(expressions: list[str]) -> str:
-    """Of `9 * 2 = 18` and of `x = 18`, the value is 18."""
-    return ", ".join(one if _names_several(one) else _value(one) for one in expressions)
+    """Joins the expressions' values. That of `9 * 2 = 18` and of `x = 18` is 18."""
+    return ", ".join(text if _names_several(text) else _value(text) for text in expressions)
 
 
 def _value(expression: str) -> str:
@@ -95,7 +100,10 @@ def _names_several(expression: str) -> bool:
 
 
 def _number(text: str) -> Fraction | None:
-    if len(text) > _LONGEST_NUMBER or not (match := _NUMBER.fullmatch(text.replace("{,}", ","))):
+    if len(text) > _LONGEST_NUMBER:
+        return None
+    match = _NUMBER.fullmatch(text.replace("{,}", ","))
+    if not match:
         return None
     value = Fraction(match["top"].replace(",", "")) / int(match["bottom"] or 1)
     return -value if match["minus"] else value
@@ -107,36 +115,41 @@ def _as_words(text: str) -> str | None:
 
 
 def _is_right(reference: str, expressions: list[str]) -> bool | None:
-    """None on a time-out."""
+    """Returns whether the expressions equal the reference, or None on a time-out."""
     given = ", ".join(expressions) if "=" in reference else _values(expressions)
     if not given or given == reference:
         return bool(given)
-    words = _as_words(reference), _as_words(given)
+    reference_words = _as_words(reference)
+    given_words = _as_words(given)
     # As products of letters, `listen` would equal `silent`.
-    if words[0] and words[1] and (words[0] == words[1] or len(words[0]) > 3):
-        return words[0] == words[1]
-    bare = _UNIT.sub("", reference), _UNIT.sub("", given)
-    if _number(bare[0]) is not None and _number(bare[0]) == _number(bare[1]):
+    if reference_words and given_words and (reference_words == given_words or len(reference_words) > 3):
+        return reference_words == given_words
+    without_unit = _number(_UNIT.sub("", reference))
+    if without_unit is not None and without_unit == _number(_UNIT.sub("", given)):
         return True
     return _equal(reference, given)
 
 
 def _equal(reference: str, given: str) -> bool | None:
-    numbers = _number(reference), _number(given)
+    reference_number = _number(reference)
+    given_number = _number(given)
     # Plain numbers need no SymPy, unless one may be the other rounded, as 0.333333 is 1/3.
-    if None not in numbers and (numbers[0] == numbers[1] or "/" not in reference + given):
-        return numbers[0] == numbers[1]
+    if reference_number is not None and given_number is not None:
+        if reference_number == given_number:
+            return True
+        if "/" not in reference + given:
+            return False
     if threading.current_thread() is threading.main_thread():
         return _verify(reference, given)
     try:  # its time-out is a signal, which only a main thread gets
-        return _own_process().schedule(_verify, (reference, given), timeout=10 * SECONDS).result()
+        return _helper_process().schedule(_verify, (reference, given), timeout=10 * SECONDS).result()
     except TimeoutError:
         return None
 
 
 def _boxed(text: str) -> str:
-    for plain, latex in _AS_LATEX.items():
-        text = re.sub(plain, latex, text)
+    for pattern, latex in _AS_LATEX.items():
+        text = re.sub(pattern, latex, text)
     return f"\\boxed{{{text.strip('$')}}}"
 
 
@@ -165,7 +178,7 @@ def _verify(reference: str, given: str) -> bool | None:
 
 
 @cache
-def _own_process() -> Any:
+def _helper_process() -> Any:
     from nemo_rl_lite.driver.rollout.reward_processes import start_pool
 
     return start_pool(1)

@@ -14,22 +14,23 @@ type Completion = str | list[dict[str, Any]]
 
 
 def text_of(completion: Completion) -> str:
-    """A string, or the last of the model's turns."""
+    """Returns a string as it is, and of messages the last of the model's turns."""
     if isinstance(completion, str):
         return completion
     return next((turn.get("content") or "" for turn in reversed(completion) if turn.get("role") != "tool"), "")
 
 
 def parse_completion(completion: Completion) -> Reply:
-    """The `reasoning`, `answer` and `tool_calls` of the model's last turn."""
+    """Returns the `reasoning`, `answer` and `tool_calls` of the model's last turn."""
     return parse(text_of(completion))
 
 
 def exact_match_reward(completions: Sequence[Completion], answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """1 if the reply, without its reasoning and the white space at its ends, is the answer."""
+    """Scores 1 if the reply, without its reasoning and the white space at its ends, is the answer."""
     scores: list[float | None] = []
     for completion, reference in zip(completions, answer, strict=True):
-        reply, accepted = parse_completion(completion), accepted_answers(reference)
+        reply = parse_completion(completion)
+        accepted = accepted_answers(reference)
         # The whole of a list or an object is right too.
         matches = (_matches(reply, right) for right in (*accepted, reference))
         scores.append(float(any(matches)) if accepted else None)
@@ -37,12 +38,12 @@ def exact_match_reward(completions: Sequence[Completion], answer: Sequence[Any],
 
 
 def format_reward(completions: Sequence[Completion], **_: Any) -> list[float]:
-    """1 for one closed block of reasoning, and then an answer. The template may have opened the block."""
+    """Scores 1 for one closed block of reasoning, and then an answer. The template may have opened the block."""
     return [float(_reasons_once(with_tags(text_of(completion)))) for completion in completions]
 
 
 def length_reward(completion_ids: Sequence[Sequence[int]], trainer_state: Any, **_: Any) -> list[float]:
-    """From 0 down to -1 at the longest completion allowed."""
+    """Scores from 0 down to -1 at the longest completion allowed."""
     return [-len(tokens) / trainer_state.max_completion_length for tokens in completion_ids]
 
 

@@ -11,7 +11,7 @@ from nemo_rl_lite.rewards import functions
 
 @cache
 def schema_of(name: str) -> dict[str, Any]:
-    """From the function's type annotations and its docstring, as `transformers` reads them."""
+    """Returns a tool's JSON schema, which `transformers` reads from its type annotations and docstring."""
     from transformers.utils import chat_template_utils as templates
 
     try:
@@ -23,5 +23,5 @@ def schema_of(name: str) -> dict[str, Any]:
 
 
 def calls_in(reply: str, schemas: Sequence[dict[str, Any]] = ()) -> list[dict[str, Any]]:
-    """Each call's `name` and `arguments`. A call that the model only thinks about is none."""
+    """Returns each call's `name` and `arguments`. A call that the model only thinks about is none."""
     return parse(reply, schemas).tool_calls

@@ -23,11 +23,13 @@ case "$*" in *"${FAIL_AT:-never}"*) exit 1 ;; esac
 
 @pytest.fixture
 def uv(tmp_path, monkeypatch):
-    """Gives the calls so far."""
-    (program := tmp_path / "bin/uv").parent.mkdir()
+    """A stand-in for uv. Returns a function that lists its calls so far."""
+    program = tmp_path / "bin/uv"
+    program.parent.mkdir()
     program.write_text(RECORDER)
     program.chmod(0o755)
-    (log := tmp_path / "bin/uv.log").touch()
+    log = tmp_path / "bin/uv.log"
+    log.touch()
     monkeypatch.setenv("UV", str(program))
     monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
     monkeypatch.delenv("UV_PROJECT_ENVIRONMENT", raising=False)
@@ -62,10 +64,10 @@ def test_one_message_names_all_that_is_missing_before_anything_changes(versions,
 
 def test_it_builds_for_the_torch_that_is_there_and_never_moves_it(versions, uv):
     steps.add()
-    whole, alone, build = (call.split() for call in uv())
-    assert {"onnx", "nvidia-cuda-crt==13.0.*"} <= set(whole)
-    assert not [word for word in whole if word.startswith(("torch", "nvdlfw", "nvidia-cublas", "wandb"))]
-    assert {"--no-deps", "nvdlfw-inspect", "nvidia-cublas==13.2.*"} <= set(alone)
+    with_deps, without_deps, build = (call.split() for call in uv())
+    assert {"onnx", "nvidia-cuda-crt==13.0.*"} <= set(with_deps)
+    assert not [word for word in with_deps if word.startswith(("torch", "nvdlfw", "nvidia-cublas", "wandb"))]
+    assert {"--no-deps", "nvdlfw-inspect", "nvidia-cublas==13.2.*"} <= set(without_deps)
     assert {"--no-deps", "--no-build-isolation", "--no-cache-dir", "--force-reinstall"} <= set(build)
     assert build[-2:] == ["release", "13.0"]
 
@@ -126,9 +128,9 @@ def test_run_keeps_transformer_engine_once_it_is_built_or_asked_for(uv, tmp_path
         (tmp_path / ".venv" / stamp.FILE.name).touch()
     subprocess.run([tmp_path / "run", *words.split()], check=True)
     *before, last = uv()
-    flags = "--no-group torch-cublas --group engine-cublas --extra cuda " * wanted
+    flags = "--no-group torch-cublas --group engine-cublas --extra cuda " if wanted else ""
     assert last.strip() == f"run --project {tmp_path} {flags}{words}"
-    assert ["add_transformer_engine --if-stale" in call for call in before] == [True] * wanted
+    assert ["add_transformer_engine --if-stale" in call for call in before] == ([True] if wanted else [])
 
 
 def test_the_copy_of_torch_s_cuda_versions_differs_only_in_cublas():
@@ -137,9 +139,12 @@ def test_the_copy_of_torch_s_cuda_versions_differs_only_in_cublas():
         pytest.skip("This is not the pinned torch.")
     [toolkit] = [Requirement(line) for line in requires("torch") if line.startswith(copy["name"])]
     assert copy["version"] in toolkit.specifier
-    real = [Requirement(line) for line in requires(copy["name"])]
-    real = {r.name: r.specifier for r in real if any(r.marker.evaluate({"extra": e}) for e in toolkit.extras)}
-    ours = dict(line.split("==") for line in copy["requires-dist"] if "cublas" not in line)
-    ours["nvidia-cublas"] = PROJECT["dependency-groups"]["torch-cublas"][0].split(";")[0].split("==")[1]
-    assert ours.keys() == real.keys()
-    assert all(ours[name] in real[name] for name in real)
+    real = {
+        requirement.name: requirement.specifier
+        for requirement in map(Requirement, requires(copy["name"]))
+        if any(requirement.marker.evaluate({"extra": extra}) for extra in toolkit.extras)
+    }
+    copied = dict(line.split("==") for line in copy["requires-dist"] if "cublas" not in line)
+    copied["nvidia-cublas"] = PROJECT["dependency-groups"]["torch-cublas"][0].split(";")[0].split("==")[1]
+    assert copied.keys() == real.keys()
+    assert all(copied[name] in real[name] for name in real)

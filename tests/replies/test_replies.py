@@ -50,7 +50,7 @@ CALL = f"<tool_call>{json.dumps(HALVE)}</tool_call>"
         ),
     ],
 )
-def test_parse(text, expected):
+def test_each_format_splits_into_reasoning_answer_and_calls(text, expected):
     assert parse(text) == expected
 
 
@@ -120,4 +120,5 @@ def test_a_harmony_model_calls_a_tool_and_is_graded_on_its_final_channel(scripte
     )
     sample = job.lines("samples.jsonl")[0]
     assert [turn["content"] for turn in sample["completion"][1:]] == ["9.0", "<think>Not 8.</think>9"]
-    assert sample["reward"] == 3 and job.lines()[0]["train/tool_calls"] == 1
+    assert sample["reward"] == 3
+    assert job.lines()[0]["train/tool_calls"] == 1

@@ -58,15 +58,17 @@ def test_the_whole_final_answer_is_compared_and_never_a_fragment(answer, written
 def test_math_is_right_wherever_trl_is():
     from trl.rewards.accuracy_rewards import _grade
 
-    rng, theirs_right = random.Random(0), 0
+    rng = random.Random(0)
+    graded_rightly_by_trl = 0
     for _ in range(150):
         (answer, written, _), (_, other, _) = rng.sample(VALUES, 2)
         is_right = rng.random() < 0.7
         reply = rng.choice(ENDINGS).format(written if is_right else other)
         solution = rng.choice(["${}$", "Adding 3 and 4 first, we find $\\boxed{{{}}}$."]).format(answer)
-        theirs_right += _grade(solution, reply)[0] == is_right
+        if _grade(solution, reply)[0] == is_right:
+            graded_rightly_by_trl += 1
         assert score(reply, solution) == is_right, (reply, solution)
-    assert theirs_right > 50  # or the cases are not ones that it takes
+    assert graded_rightly_by_trl > 50  # or the cases are not ones that it takes
 
 
 @pytest.mark.parametrize(
@@ -114,7 +116,7 @@ def test_math_is_right_wherever_trl_is():
         ("4", [], None),
     ],
 )
-def test_math(reply, answer, wanted):
+def test_math_finds_the_final_answer_in_prose_and_compares_it_by_value(reply, answer, wanted):
     assert score(reply, answer) == wanted
 
 

@@ -1,4 +1,4 @@
-"""Built-in rewards, and users' functions that misbehave. Holds G9-G12."""
+"""Built-in rewards, and users' functions that misbehave."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -38,22 +38,24 @@ STATE = TrainerState(global_step=7, max_completion_length=4)
         ("18", "", None),
     ],
 )
-def test_g11_g12_math(completion, answer, score):
+def test_math_scores_text_and_messages_alike(completion, answer, score):
     assert math_reward(completions=[completion, [assistant(completion)]], answer=[answer] * 2) == [score] * 2
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="GSM8K is not beside the checkout.")
-def test_math_on_every_gsm8k_test_answer():
+def test_math_accepts_every_gsm8k_answer_and_rejects_those_off_by_one():
     solutions = [json.loads(line)["answer"] for line in GSM8K.read_text().splitlines()]
-    numbers = [int(one.rpartition("####")[2].replace(",", "")) for one in solutions]
+    numbers = [int(solution.rpartition("####")[2].replace(",", "")) for solution in solutions]
     assert set(math_reward(solutions, solutions)) == {1}
-    assert sum(math_reward([one.rpartition("####")[0] for one in solutions], solutions)) > 0.97 * len(solutions)
+    assert sum(math_reward([solution.rpartition("####")[0] for solution in solutions], solutions)) > 0.97 * len(
+        solutions
+    )
     for form in ("So it is {}.", "\\boxed{{{:,}}}", "${} in all"):
         for off in (0, 1, -1):
             assert set(math_reward([form.format(number + off) for number in numbers], solutions)) == {off == 0}
 
 
-def test_g10_a_tower_of_powers_off_the_main_thread_is_a_counted_time_out():
+def test_a_tower_of_powers_off_the_main_thread_is_a_counted_time_out():
     logged = {}
     with ThreadPoolExecutor() as threads:
         completions = [r"\boxed{9^{9^{9^9}}}", r"\boxed{\frac{6}{2}}"]
@@ -61,34 +63,37 @@ def test_g10_a_tower_of_powers_off_the_main_thread_is_a_counted_time_out():
     assert logged == {"math_timeouts": 0.5}
 
 
-def test_the_text_rewards():
+def test_exact_match_format_and_length_score_plain_text():
     texts = ["<think>a</think> b", "b", "<think>a</think>", "a</think>b</think>b"]
-    assert exact_match_reward(texts, ["b"] * 4) == [1, 1, 0, 1] and format_reward(texts) == [1, 0, 0, 0]
+    assert exact_match_reward(texts, ["b"] * 4) == [1, 1, 0, 1]
+    assert format_reward(texts) == [1, 0, 0, 0]
     assert length_reward([[1], [1] * 4], STATE) == [-0.25, -1]
 
 
-def test_g9_each_failure_is_counted_and_costs_only_its_own_group():
+def test_each_failure_is_counted_and_costs_only_its_own_group():
     sound = [["-1", "none"], ["1", "2"], ["3", "4"], ["5", "6"]]
-    warnings, groups = [], [*sound, ["nan", "2"], ["1", "raise"], ["hang", "3"], ["exit", "4"]]
-    with RewardPool(
-        EnvConfig(rewards=[f"{REWARDS}:moody"], timeout_seconds=1.5, num_workers=2), warnings.append
-    ) as env:
-        scores = env.score([{"completions": group} for group in groups], STATE)
+    warnings = []
+    groups = [*sound, ["nan", "2"], ["1", "raise"], ["hang", "3"], ["exit", "4"]]
+    config = EnvConfig(rewards=[f"{REWARDS}:moody"], timeout_seconds=1.5, num_workers=2)
+    with RewardPool(config, warnings.append) as pool:
+        scores = pool.score([{"completions": group} for group in groups], STATE)
         np.testing.assert_equal(scores.total, [[-1, np.nan], [1, 2], [3, 4], [5, 6], [np.nan, 2], *[[np.nan] * 2] * 3])
-        assert scores.failures == 7 and "failed on 7 of 16" in warnings[0]
+        assert scores.failures == 7
+        assert "failed on 7 of 16" in warnings[0]
         with pytest.raises(RunError, match=r"(?s)Traceback.*ZeroDivisionError"):
             for _ in range(3):
-                env.score([{"completions": ["raise", "raise", "1"]}], STATE)
+                pool.score([{"completions": ["raise", "raise", "1"]}], STATE)
 
 
 def test_an_async_function_written_for_trl_is_weighted_with_another():
     lists = {"prompts": ["p"] * 2, "completions": [[assistant("a")], [assistant("b")]], "answer": ["b"] * 2}
-    with RewardPool(EnvConfig(rewards=[f"{REWARDS}:as_for_trl", "exact_match"], reward_weights=[1, 10]), print) as env:
-        scores = env.score([lists], STATE)
-    assert scores.total.tolist() == [[7, 18]] and scores.logged == {"asked": [2]}
+    with RewardPool(EnvConfig(rewards=[f"{REWARDS}:as_for_trl", "exact_match"], reward_weights=[1, 10]), print) as pool:
+        scores = pool.score([lists], STATE)
+    assert scores.total.tolist() == [[7, 18]]
+    assert scores.logged == {"asked": [2]}
 
 
-def test_w11_completion_ids_hold_no_tool_output():
+def test_completion_ids_hold_no_tool_output():
     episode = Episode(Prompt(np.array([1]), "p", {}), 0, 0)
     episode.add_turn(Completion(np.array([2, 3]), np.zeros(2), True), "call")
     episode.add_results([{"name": "halve"}], ["1.5"], [7, 7])
@@ -98,6 +103,8 @@ def test_w11_completion_ids_hold_no_tool_output():
 
 def test_tool_calls_are_found_and_the_model_reads_of_their_failures():
     reply = '<a>{"name": "halve", "arguments": {"number": 3}}</a> {"name": "halve", "parameters": {"n": 3}} {"x": 1}'
-    with RewardPool(EnvConfig(tools=[f"{REWARDS}:halve"]), print) as env:
-        good, wrong, unknown = env.call_tools([*calls_in(reply), {"name": "other", "arguments": {}}])
-    assert good == ("1.5", False) and wrong[1] and "TypeError" in wrong[0] and "There are: halve" in unknown[0]
+    with RewardPool(EnvConfig(tools=[f"{REWARDS}:halve"]), print) as pool:
+        good, wrong, unknown = pool.call_tools([*calls_in(reply), {"name": "other", "arguments": {}}])
+    assert good == ("1.5", False)
+    assert wrong[1] and "TypeError" in wrong[0]
+    assert "There are: halve" in unknown[0]

@@ -12,11 +12,11 @@ from nemo_rl_lite.planning.plan import Plan
 
 
 def container_mounts(plan: Plan, folders: list[Path]) -> list[str]:
-    """For Pyxis: `folders`, all that the settings name, and then the user's own mounts."""
-    own = plan.settings.cluster.slurm.container_mounts
+    """Returns Pyxis's mounts: `folders`, all that the settings name, and then the user's own mounts."""
+    user_mounts = plan.settings.cluster.slurm.container_mounts
     named = [path for path in _named_paths(plan) if os.path.exists(path)]
-    paths = {place for path in (*folders, *named) for place in _with_link_targets(path)}
-    taken = [Path(mount.split(":")[1]) for mount in own if ":" in mount]
+    paths = {target for path in (*folders, *named) for target in _with_link_targets(path)}
+    taken = [Path(mount.split(":")[1]) for mount in user_mounts if ":" in mount]
     mounted: list[Path] = []
     for path in sorted(paths):  # a folder comes before all that it holds
         if path not in taken and not any(path.is_relative_to(folder) for folder in mounted):
@@ -24,13 +24,14 @@ def container_mounts(plan: Plan, folders: list[Path]) -> list[str]:
     for path in mounted:
         if set(str(path)) & set(",:"):
             raise UserError(f"Pyxis cannot mount {path}, whose name has a comma or a colon. Rename or move it.")
-    return [*(f"{path}:{path}" for path in mounted), *own]
+    return [*(f"{path}:{path}" for path in mounted), *user_mounts]
 
 
 def _named_paths(plan: Plan) -> Iterator[Path]:
     from huggingface_hub import constants
 
-    settings, tokenizer = plan.settings, plan.settings.policy.tokenizer
+    settings = plan.settings
+    tokenizer = settings.policy.tokenizer
     caches = constants.HF_HOME, constants.HF_HUB_CACHE, os.environ.get("HF_DATASETS_CACHE")
     yield from (Path(cache).expanduser() for cache in caches if cache)
     yield Cache(settings.data).folder
@@ -41,7 +42,8 @@ def _named_paths(plan: Plan) -> Iterator[Path]:
     if tokenizer.chat_template:
         yield Path(os.path.expanduser(tokenizer.chat_template))
     for function in (*settings.env.rewards, *settings.env.tools):
-        if (file := function.rpartition(":")[0]).endswith(".py"):
+        file = function.rpartition(":")[0]
+        if file.endswith(".py"):
             yield from (Path(file).parent, Path(file))
     for source in sources_of(settings, "train") + sources_of(settings, "validation"):
         yield from (Path(file).expanduser() for file in (source.prompt_file, source.system_prompt_file) if file)
@@ -61,7 +63,7 @@ def _data_paths(settings: Settings) -> Iterator[Path]:
 
 
 def _with_link_targets(path: Path) -> Iterator[Path]:
-    """A symbolic link inside a mount leads nowhere unless its target is mounted too."""
+    """Yields the path, and where its links lead. A link inside a mount leads nowhere unless its target is mounted."""
     path = Path(os.path.abspath(path))
     yield path
     link = next((part for part in (*reversed(path.parents), path) if part.is_symlink()), None)

@@ -58,40 +58,51 @@ def log_of(output_dir: Path, job: str) -> Path:
 
 
 def script(plan: Plan, submitted: bool) -> str:
-    """One that is not `submitted` runs inside the user's own allocation."""
-    cluster, output = plan.settings.cluster, Path(plan.settings.output_dir).absolute()
-    slurm, source = cluster.slurm, Path(nemo_rl_lite.__file__).absolute().parent.parent
-    cpus = plan.workers_per_node * (slurm.cpus_per_worker or (8 if plan.device == "cuda" else 1))
-    srun = ["srun", "--overlap", "--ntasks-per-node=1", "--export=ALL"]
+    """Returns the job's script. One that is not `submitted` runs inside the user's own allocation."""
+    cluster = plan.settings.cluster
+    output = Path(plan.settings.output_dir).absolute()
+    source = Path(nemo_rl_lite.__file__).absolute().parent.parent
     lines = ["#!/bin/bash"]
     if submitted:
-        lines += [f"#SBATCH {quote(option)}" for option in _directives(plan, output, cpus)]
-    lines += [f"cd {quote(str(Path.cwd()))} || exit 1", f"output={quote(str(output))}"]
-    lines += [f"export {JOB_START}=$(date +%s)"]
-    # srun does not take its allocation's share of a node by itself.
-    lines += ["export SRUN_CPUS_PER_TASK=${SLURM_CPUS_ON_NODE:-${SLURM_JOB_CPUS_PER_NODE%%[(,]*}}"]
+        lines += [f"#SBATCH {quote(option)}" for option in _directives(plan, output)]
+    lines += [
+        f"cd {quote(str(Path.cwd()))} || exit 1",
+        f"output={quote(str(output))}",
+        f"export {JOB_START}=$(date +%s)",
+        # srun does not take its allocation's share of a node by itself.
+        "export SRUN_CPUS_PER_TASK=${SLURM_CPUS_ON_NODE:-${SLURM_JOB_CPUS_PER_NODE%%[(,]*}}",
+    ]
     folders = [Path.cwd(), output]
     if (source / "train.py").exists():  # a checkout, which need not be installed
-        lines += [f"export PYTHONPATH={quote(str(source))}${{PYTHONPATH:+:$PYTHONPATH}}"]
-        folders += [source]
-    if slurm.container_image:
-        mounts = ",".join(container_mounts(plan, folders))
-        srun += [f"--container-image={slurm.container_image}", f"--container-mounts={mounts}"]
-        srun += [f"--container-workdir={Path.cwd()}"]
-    python = join(["python" if slurm.container_image else sys.executable, "-m", "nemo_rl_lite.launch.job"])
-    body = BODY.format(stop=STOP_FILE, nodes=cluster.num_nodes, srun=join(srun), python=python)
-    return "\n".join([*lines, body + REQUEUE * submitted + f"exit $((status == {SAVED} ? 1 : status))\n"])
+        lines.append(f"export PYTHONPATH={quote(str(source))}${{PYTHONPATH:+:$PYTHONPATH}}")
+        folders.append(source)
+    srun = ["srun", "--overlap", "--ntasks-per-node=1", "--export=ALL"]
+    python = sys.executable
+    if cluster.slurm.container_image:
+        srun += [
+            f"--container-image={cluster.slurm.container_image}",
+            f"--container-mounts={','.join(container_mounts(plan, folders))}",
+            f"--container-workdir={Path.cwd()}",
+        ]
+        python = "python"
+    run_job = join([python, "-m", "nemo_rl_lite.launch.job"])
+    body = BODY.format(stop=STOP_FILE, nodes=cluster.num_nodes, srun=join(srun), python=run_job)
+    if submitted:
+        body += REQUEUE
+    body += f"exit $((status == {SAVED} ? 1 : status))\n"
+    return "\n".join([*lines, body])
 
 
-def _directives(plan: Plan, output: Path, cpus: int) -> list[str]:
+def _directives(plan: Plan, output: Path) -> list[str]:
     slurm = plan.settings.cluster.slurm
+    cpus_per_worker = slurm.cpus_per_worker or (8 if plan.device == "cuda" else 1)
     options = {
         "job-name": output.name,
         "output": log_of(Path(str(output).replace("%", "%%")), "%j"),
         "open-mode": "append",
         "nodes": plan.settings.cluster.num_nodes,
         "ntasks-per-node": 1,
-        "cpus-per-task": cpus,
+        "cpus-per-task": plan.workers_per_node * cpus_per_worker,
         "gpus-per-node": plan.workers_per_node if plan.device == "cuda" else None,
         "mem": f"{math.ceil(bytes_to_request(plan) / GIB)}G" if _asks_for_memory(slurm) else None,
         "partition": slurm.partition,
@@ -103,7 +114,7 @@ def _directives(plan: Plan, output: Path, cpus: int) -> list[str]:
 
 
 def _asks_for_memory(slurm: SlurmConfig) -> bool:
-    """Slurm refuses two kinds of request at once, and any request to nodes whose memory it was never told."""
+    """Returns whether to add `--mem`. Slurm refuses it beside another such option, and for nodes of unknown memory."""
     if any(re.match(r"--mem(-per-cpu|-per-gpu)?([= ]|$)", option) for option in slurm.sbatch_options):
         return False
     if not shutil.which("sinfo"):  # a dry run away from the cluster

@@ -17,8 +17,11 @@ from nemo_rl_lite.storage import atomic_files
 
 
 def run_on_slurm(plan: Plan) -> None:
-    folder, in_allocation = Path(plan.settings.output_dir).absolute(), allocated_nodes() > 0
-    if not plan.settings.dry_run and (queued := queued_job(folder)):
+    """Submits the run as a job or, inside an allocation, becomes its script."""
+    folder = Path(plan.settings.output_dir).absolute()
+    in_allocation = allocated_nodes() > 0
+    queued = None if plan.settings.dry_run else queued_job(folder)
+    if queued:
         raise UserError(f"The job {queued} is queued or running for {folder}. Wait for it, or `scancel {queued}`.")
     with prepared(plan) as ready:
         if plan.settings.dry_run:
@@ -50,7 +53,7 @@ def submit(plan: Plan) -> str:
 
 
 def queued_job(output_dir: Path) -> str | None:
-    """The job last submitted for this folder, if it has not ended."""
+    """Returns the job last submitted for this folder, if it has not ended."""
     file = output_dir / "slurm" / "job_id"
     return file.read_text() if file.exists() and file.read_text() in queued_jobs() else None
 

@@ -24,7 +24,7 @@ LOG_TAIL_BYTES = 1500
 
 
 def sweep(points: Sequence[Sequence[str]], compose: Callable[[Sequence[str]], dict[str, Any]]) -> None:
-    """Each point is a list of overrides, and all lists have the same keys in the same order."""
+    """Runs a sweep. Each point is a list of overrides, and all lists have the same keys in the same order."""
     by_name = dict(zip(_names(points), points, strict=True))
     if len(by_name) < len(points):
         raise UserError("The sweep has the same point twice.")
@@ -38,7 +38,8 @@ def sweep(points: Sequence[Sequence[str]], compose: Callable[[Sequence[str]], di
         raise UserError("All points of a sweep must have the same launcher, device and dry_run.")
     unfinished = _for_all(list(plans), lambda name: _is_unfinished(plans[name]))
     if next(iter(plans.values())).settings.dry_run:
-        return say("\n".join([*plans, f"The dry run found nothing wrong in these {len(plans)} points."]))
+        say("\n".join([*plans, f"The dry run found nothing wrong in these {len(plans)} points."]))
+        return
     folders = {name: Path(plan.settings.output_dir).absolute() for name, plan in plans.items()}
     root = Path(os.path.commonpath([folder.parent for folder in folders.values()]))
     report.check_room(root / report.NAME)
@@ -47,18 +48,20 @@ def sweep(points: Sequence[Sequence[str]], compose: Callable[[Sequence[str]], di
     say(f"\n{ranking.table(plans, {name for name in plans if unfinished[name]})}")
     report.write(root / report.NAME, folders)
     say(f"The curves are in {root / report.NAME}")
-    if left := sum(unfinished.values()):
+    left = sum(unfinished.values())
+    if left:
         raise RunError("\n".join([*failed, f"{left} of {len(plans)} points did not finish. Run again to resume them."]))
 
 
 def _run(plans: list[Plan], root: Path, unfinished: dict[str, bool]) -> list[str]:
-    """Keeps `unfinished` up to date. Returns the ends of the failed points' logs."""
+    """Runs the points and keeps `unfinished` up to date. Returns the ends of the failed points' logs."""
     failures = []
 
     def collect(ended: slots.Ended) -> None:
         for plan, log in ended:
             directory = RunDirectory(plan.settings.output_dir)
-            unfinished[name := directory.folder.name] = not directory.is_finished
+            name = directory.folder.name
+            unfinished[name] = not directory.is_finished
             say(f"{'Failed' if unfinished[name] else 'Finished'} {name}")
             if unfinished[name]:
                 tail = log.read_bytes()[-LOG_TAIL_BYTES:].decode(errors="replace") if log.exists() else ""
@@ -73,7 +76,7 @@ def _run(plans: list[Plan], root: Path, unfinished: dict[str, bool]) -> list[str
 
 
 def _is_unfinished(plan: Plan) -> bool:
-    """Prepares its data too, so that points which share it never build it twice."""
+    """Returns whether the point has work left. Prepares its data, so that points which share it build it once."""
     settings = plan.settings
     if settings.cluster.launcher == "slurm" and not settings.dry_run and submit.queued_job(Path(settings.output_dir)):
         return True
@@ -82,6 +85,7 @@ def _is_unfinished(plan: Plan) -> bool:
 
 
 def _for_all[Result](names: list[str], check: Callable[[str], Result]) -> dict[str, Result]:
+    """Returns each point's result, or raises one error with the mistakes of all points."""
     results: dict[str, Result] = {}
     refused: dict[str, list[str]] = {}
     for name in names:
@@ -96,11 +100,11 @@ def _for_all[Result](names: list[str], check: Callable[[str], Result]) -> dict[s
 
 
 def _names(points: Sequence[Sequence[str]]) -> list[str]:
-    """From the values that differ, so that a point keeps its folder when the sweep gains others."""
-    varied = [at for at, values in enumerate(zip(*points, strict=True)) if len(set(values)) > 1]
+    """Names each point by the values that differ, so that it keeps its folder when the sweep gains others."""
+    varied = [index for index, values in enumerate(zip(*points, strict=True)) if len(set(values)) > 1]
     names = []
     for point in points:
-        pairs = [point[at].lstrip("+").partition("=")[::2] for at in varied]
+        pairs = [point[index].lstrip("+").partition("=")[::2] for index in varied]
         name = ",".join(f"{key.rpartition('.')[2]}={value.strip("'")}" for key, value in pairs) or "run"
         safe = re.sub(r"[^\w=,.+-]", "_", name, flags=re.ASCII)[-LONGEST_NAME:]
         names.append(name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:6]}")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import nemo_rl_lite
@@ -25,6 +26,7 @@ QUEUE_POLL_SECONDS = 5
 
 
 def as_slurm_jobs(plans: Sequence[Plan]) -> Ended:
+    """Submits a job for each point that has none in the queue, and waits for them all."""
     jobs = {}
     for plan in plans:
         folder = Path(plan.settings.output_dir).absolute()
@@ -37,33 +39,48 @@ def as_slurm_jobs(plans: Sequence[Plan]) -> Ended:
         yield from (jobs.pop(number) for number in sorted(jobs.keys() - submit.queued_jobs()))
 
 
+@dataclass(frozen=True, eq=False)
+class _RunningPoint:
+    """A point's process, and the slots that it holds."""
+
+    plan: Plan
+    process: subprocess.Popen[bytes]
+    log: Path
+    slots: list[str]
+
+
 def as_processes(plans: Sequence[Plan], stop: StopRequests) -> Ended:
-    """On this machine, on the Ray cluster at RAY_ADDRESS, or one by one in the Slurm allocation around us."""
-    free, waiting = _slots(plans[0]), list(plans)
-    total, stopping = len(free), False
-    running: dict[subprocess.Popen[bytes], tuple[Plan, Path, list[str]]] = {}
+    """Runs the points on this machine, on the Ray cluster at RAY_ADDRESS, or one by one in our Slurm allocation."""
+    free = _all_slots(plans[0])
+    total = len(free)
+    waiting = list(plans)
+    running: list[_RunningPoint] = []
+    stopping = False
     while running or waiting:
-        if not stopping and (stopping := bool(stop.reason())):
+        if not stopping and stop.reason():
+            stopping = True
             waiting.clear()
-            for process in running:
-                process.send_signal(signal.SIGTERM)
-        while waiting and len(free) >= (count := min(total, _needs(waiting[0], total, len(plans)))):
-            plan, taken, free = waiting.pop(0), free[:count], free[count:]
-            log = Path(plan.settings.output_dir, "logs", "driver.log").absolute()
-            running[_start(plan, taken, log)] = plan, log, taken
-            say(f"Started {log.parent.parent.name}")
+            for point in running:
+                point.process.send_signal(signal.SIGTERM)
+        while waiting:
+            count = min(total, _slots_needed(waiting[0], total, len(plans)))
+            if count > len(free):
+                break
+            running.append(_start(waiting.pop(0), free[:count]))
+            del free[:count]
         time.sleep(0.2)
-        for process in [process for process in running if process.poll() is not None]:
-            plan, log, taken = running.pop(process)
-            free += taken
-            yield plan, log
+        for point in [point for point in running if point.process.poll() is not None]:
+            running.remove(point)
+            free += point.slots
+            yield point.plan, point.log
 
 
 def _is_local(plan: Plan) -> bool:
     return plan.settings.cluster.launcher == "ray" and not os.environ.get("RAY_ADDRESS")
 
 
-def _slots(plan: Plan) -> list[str]:
+def _all_slots(plan: Plan) -> list[str]:
+    """Returns a name for each GPU or core that points can take. Only on this machine does the name matter."""
     if _is_local(plan):
         return list(local_gpus()) if plan.device == "cuda" else [str(core) for core in sorted(os.sched_getaffinity(0))]
     if plan.settings.cluster.launcher == "slurm":
@@ -71,16 +88,19 @@ def _slots(plan: Plan) -> list[str]:
     return ["on Ray"] * max(1, count_devices(plan))
 
 
-def _needs(plan: Plan, total: int, points: int) -> int:
-    """On CPU a point gets its share of the cores, and no smaller a share of them than it takes of the memory."""
+def _slots_needed(plan: Plan, total: int, points: int) -> int:
+    """Returns a point's number of slots. On CPU that is its share of the cores, or of the memory if that is more."""
     if plan.device == "cuda" or not _is_local(plan):
         return plan.layout.world_size
-    of_memory = memory.peak_bytes(plan) / (memory.USABLE["cpu"] * plan.device_memory)
-    return max(plan.layout.world_size, total // points, int(of_memory * total) + 1)
+    memory_share = memory.peak_bytes(plan) / (memory.USABLE["cpu"] * plan.device_memory)
+    return max(plan.layout.world_size, total // points, int(memory_share * total) + 1)
 
 
-def _start(plan: Plan, slots: list[str], log: Path) -> subprocess.Popen[bytes]:
-    job.write_settings(plan, settings := log.with_name("settings.json"))
+def _start(plan: Plan, slots: list[str]) -> _RunningPoint:
+    folder = Path(plan.settings.output_dir).absolute()
+    log = folder / "logs" / "driver.log"
+    settings = log.with_name("settings.json")
+    job.write_settings(plan, settings)
     command: list[str | Path] = [sys.executable, "-m", job.__name__, "point", settings]
     paths = [str(Path(nemo_rl_lite.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(paths)}
@@ -92,4 +112,5 @@ def _start(plan: Plan, slots: list[str], log: Path) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, env=environment)
     if _is_local(plan) and plan.device == "cpu":
         os.sched_setaffinity(process.pid, map(int, slots))
-    return process
+    say(f"Started {folder.name}")
+    return _RunningPoint(plan, process, log, slots)
