@@ -51,7 +51,7 @@ def main() -> None:
         batches = [encode_pairs(policy, list(some)) for some in batched(rows, options.batch)]
         for step, batch in enumerate(islice(cycle(batches), options.steps or len(batches)), 1):
             update = policy.train_step(batch, loss, options.lr, denominator=len(batch) // 2, whole_groups=True)
-            print(f"step {step}  loss {update.figures['loss']:.4f}")
+            print(f"step {step}  loss {update.metrics['loss']:.4f}")
         policy.export_hf(Path(policy.plan.settings.output_dir, "hf"))
 
 

@@ -8,21 +8,27 @@ from nemo_rl_lite.config.compose import Composer
 from nemo_rl_lite.data.cache import Cache
 from nemo_rl_lite.data.tokenizer import load_tokenizer
 from nemo_rl_lite.driver.policy import Policy
-from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.errors import RunError, UserError
 from nemo_rl_lite.launch.ray.launcher import on_ray
 from nemo_rl_lite.models import hub
 from nemo_rl_lite.preflight import make_plan
-from nemo_rl_lite.protocol.losses import NegativeLogLikelihood, sample_means, sample_sums
-from nemo_rl_lite.protocol.types import Completion, Loss, Request, Sample, Update
+from nemo_rl_lite.protocol.batch import Batch
+from nemo_rl_lite.protocol.losses import Loss, NegativeLogLikelihood, sample_means, sample_sums
+from nemo_rl_lite.protocol.types import Completion, Request, Sample, SamplingParams, StopCriteria, Update
 
 __all__ = [
+    "Batch",
     "Completion",
     "Loss",
     "NegativeLogLikelihood",
     "Policy",
     "Request",
+    "RunError",
     "Sample",
+    "SamplingParams",
+    "StopCriteria",
     "Update",
+    "UserError",
     "open_policy",
     "sample_means",
     "sample_sums",

@@ -124,7 +124,7 @@ def _as_yaml(composer: Composer, point: list[str], resolve: bool) -> str:
 
 
 def _epilog(composer: Composer) -> str:
-    recipes = [f"  {name:28}{_description(file)}" for name, file in composer.choices("recipe").items()]
+    recipes = [f"  {name:28}{_description(file)}" for name, file in composer.files("recipe").items()]
     groups = [f"  {group:11}{', '.join(composer.choices(group))}" for group in GROUPS]
     listing = "\n".join(["recipes (+recipe=NAME):", *recipes, "", "config groups (GROUP=NAME):", *groups])
     return f"{listing.replace('%', '%%')}\n\n{EXAMPLES}"

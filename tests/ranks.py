@@ -15,6 +15,7 @@ from nemo_rl_lite.data.cache import Cache
 from nemo_rl_lite.data.tokenizer import load_tokenizer
 from nemo_rl_lite.doctor.processes import gpu_environment
 from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
 from nemo_rl_lite.preflight.hardware import local_gpus
 
@@ -24,8 +25,9 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.warm"])
 
 
-class Ranks:
+class Ranks(WorkerGroup):
     def __init__(self, plan, model_folder, environment=None):
+        super().__init__(plan.layout.world_size)
         self.scratch, self.pipes, self.processes = tempfile.TemporaryDirectory(), [], []
         for rank in range(plan.layout.world_size):
             ours, theirs = FORKS.Pipe()
@@ -44,26 +46,39 @@ class Ranks:
             process.join()
         self.scratch.cleanup()
 
-    def call(self, method, arguments):
-        return self._ask([(lambda worker, *own: getattr(worker, method)(*own), own) for own in arguments])
-
     def apply(self, function, *arguments):
         """Runs `function(worker, *arguments)` on every rank."""
-        return self._ask([(function, arguments)] * len(self.pipes))
-
-    def _ask(self, calls):
+        for rank in range(self.size):
+            self._write(rank, function, arguments)
         results = {}
-        try:
-            for pipe, call in zip(self.pipes, calls, strict=True):
-                pipe.send_bytes(cloudpickle.dumps(call))
-            while waiting := [pipe for pipe in self.pipes if pipe not in results]:
-                for pipe in wait(waiting):
-                    failed, results[pipe] = cloudpickle.loads(pipe.recv_bytes())
-                    if failed:
-                        raise results[pipe]
-        except (EOFError, ConnectionError):
-            raise WorkerLost("A worker died.") from None
-        return [results[pipe] for pipe in self.pipes]
+        while len(results) < self.size:
+            results |= self._receive(set(range(self.size)) - results.keys())
+        return [results[rank] for rank in range(self.size)]
+
+    def _send(self, rank, call):
+        self._write(rank, call.run, ())
+
+    def _write(self, rank, function, arguments):
+        with _noting_death():
+            self.pipes[rank].send_bytes(cloudpickle.dumps((function, arguments)))
+
+    def _receive(self, ranks):
+        results = {}
+        for pipe in wait([self.pipes[rank] for rank in ranks]):
+            with _noting_death():
+                failed, result = cloudpickle.loads(pipe.recv_bytes())
+            if failed:
+                raise result
+            results[self.pipes.index(pipe)] = result
+        return results
+
+
+@contextmanager
+def _noting_death():
+    try:
+        yield
+    except (EOFError, ConnectionError):
+        raise WorkerLost("A worker died.") from None
 
 
 def _serve(pipe, plan, rank, rendezvous, model_folder, environment):
@@ -91,7 +106,7 @@ def _serve(pipe, plan, rank, rendezvous, model_folder, environment):
 
 @contextmanager
 def forked(plan, log_folder):
-    """A `run.Launcher`."""
+    """A `Launcher`."""
     yield lambda model_folder: Ranks(plan, model_folder)
 
 

@@ -22,7 +22,7 @@ def test_the_settings_reference_is_current():
 def test_links_settings_and_recipes_exist(page):
     text = page.read_text(encoding="utf-8")
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
-    known = {*Composer().choices("recipe"), *Composer(ROOT / "examples/calculator").choices("recipe"), "NAME"}
+    known = {*Composer().files("recipe"), *Composer(ROOT / "examples/calculator").files("recipe"), "NAME"}
     assert {name for names in re.findall(r"\+recipe=([\w.,-]+)", text) for name in names.split(",")} <= known
     if page.name not in ("from-nemo-rl.md", "api.md"):
         keys = re.findall(

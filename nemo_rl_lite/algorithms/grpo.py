@@ -1,130 +1,208 @@
-"""GRPO and its variants: sample, score, take group advantages, update."""
+"""GRPO and its variants: sample groups, score them, take advantages within each group, and update."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import batched
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nemo_rl_lite.algorithms.advantages import group_advantages, has_signal, overlong_penalty
-from nemo_rl_lite.data.prepare import PreparedData
-from nemo_rl_lite.driver.dataloader import DataLoader
-from nemo_rl_lite.driver.rollout.metrics import rollout_metrics, sample_lines
-from nemo_rl_lite.driver.rollout.runner import Episode, RolloutRunner, Rollouts
-from nemo_rl_lite.driver.rollout.signal_watch import SignalWatch
-from nemo_rl_lite.driver.step_metrics import FORWARD, FORWARD_AND_BACKWARD, StepMetrics
-from nemo_rl_lite.driver.tracking.console import warn
-from nemo_rl_lite.errors import RunError
-from nemo_rl_lite.protocol.losses import PolicyLoss, loss_weights
-from nemo_rl_lite.protocol.types import Sample, Update
+from nemo_rl_lite.algorithms.base import RolloutAlgorithm, RolloutConfig
+from nemo_rl_lite.algorithms.ppo_loss import LossFnConfig, PpoLoss, loss_weights
+from nemo_rl_lite.config.section import Count, Positive, Section
+from nemo_rl_lite.errors import ConfigIssue, RunError
+from nemo_rl_lite.protocol.batch import Batch
 
-TRAINING, VALIDATION = 0, 1
-"""Streams of seeds. Validation's is the same each time, so that its curve shows the model's change alone."""
+if TYPE_CHECKING:
+    from nemo_rl_lite.config.settings import Settings
+    from nemo_rl_lite.driver.rollout.runner import Rollouts
+    from nemo_rl_lite.driver.step_metrics import StepMetrics
+    from nemo_rl_lite.driver.train_client import PlacedBatch
 
 
-class Grpo:
-    def __init__(self, runner: RolloutRunner, data: PreparedData, batches: DataLoader) -> None:
-        self.runner, self.policy, self.data, self.batches = runner, runner.policy, data, batches
-        self.settings = settings = self.policy.plan.settings
-        correction = {"use_importance_sampling_correction": settings.corrects_for_sampler}
-        self.loss = PolicyLoss(settings.loss_fn.model_copy(update=correction))
-        self._signal = SignalWatch(warn)
+class RewardShapingConfig(Section):
+    """A penalty for overlong completions."""
 
-    def step(self, step: int, learning_rate: float, outcome: StepMetrics) -> None:
-        grpo, plan = self.settings.grpo, self.policy.plan
-        first_batch, groups, rewards = self._gather(step, outcome)
+    enabled: bool = False
+    """Lower the reward of completions that come near `max_new_tokens`, as DAPO does."""
+    overlong_buffer_length: Count | None = None
+    """The penalty rises from 0 over this many last tokens. Unset: a fifth of the longest completion."""
+    overlong_buffer_penalty: Positive = 1.0
+    """The penalty at the limit."""
+
+
+class GrpoConfig(RolloutConfig):
+    """The settings under `grpo`."""
+
+    normalize_rewards: bool = True
+    """Divide advantages by the standard deviation of the group's rewards."""
+    use_leave_one_out_baseline: bool = False
+    """Compare a sample with the mean of the rest of its group, not of the whole group."""
+    use_dynamic_sampling: bool = False
+    """Replace groups whose rewards are all equal."""
+    dynamic_sampling_max_gen_batches: Count = 10
+    """End the run if this many batches of prompts do not fill one step."""
+    reward_shaping: RewardShapingConfig = RewardShapingConfig()
+    num_iterations: Count = 1
+    """Passes over a step's samples, each in updates of `policy.train_global_batch_size`."""
+
+    @property
+    def batches_vary(self) -> bool:
+        return self.use_dynamic_sampling
+
+
+@dataclass(frozen=True)
+class _Draw:
+    """One batch of prompts, with the indices of those of its groups that the step trains on."""
+
+    rollouts: Rollouts
+    kept: list[int]
+
+
+class Grpo(RolloutAlgorithm[GrpoConfig]):
+    """Group relative policy optimisation. DAPO, Dr. GRPO, RLOO, GSPO and CISPO are settings of it."""
+
+    name = "grpo"
+    config_class = GrpoConfig
+    other_sections = {"loss_fn": LossFnConfig}
+    may_change_on_resume = ("grpo.dynamic_sampling_max_gen_batches",)
+
+    @classmethod
+    def needs_reference_model(cls, settings: Settings) -> bool:
+        return _loss_config(settings).reference_policy_kl_penalty > 0
+
+    @classmethod
+    def check_settings(cls, settings: Settings) -> Iterator[ConfigIssue]:
+        grpo: GrpoConfig = settings.at(cls.name)
+        loss = _loss_config(settings)
+        if grpo.num_generations_per_prompt == 1:
+            key = "grpo.num_generations_per_prompt"
+            yield ConfigIssue(key, 1, "A group of one has no advantage, so nothing is learnt.", f"{key}=8")
+        if loss.normalize_by_max_length and not loss.token_level_loss:
+            key = "loss_fn.token_level_loss"
+            yield ConfigIssue(key, False, "loss_fn.normalize_by_max_length needs it.", f"{key}=true")
+
+    @classmethod
+    def unused_settings(cls, settings: Settings) -> dict[str, str]:
+        grpo: GrpoConfig = settings.at(cls.name)
+        loss = _loss_config(settings)
+        unused = {}
+        if not grpo.reward_shaping.enabled:
+            unused["grpo.reward_shaping"] = "reward_shaping.enabled=false"
+        if not grpo.use_dynamic_sampling:
+            unused["grpo.dynamic_sampling_max_gen_batches"] = "use_dynamic_sampling=false"
+        if not loss.reference_policy_kl_penalty:
+            unused["loss_fn.use_on_policy_kl_approximation"] = "reference_policy_kl_penalty=0"
+        if loss.use_cispo:
+            unused["loss_fn.ratio_clip_min"] = "use_cispo=true"
+        if not loss.use_importance_sampling_correction:
+            unused["loss_fn.truncated_importance_sampling_ratio"] = "use_importance_sampling_correction=false"
+        return unused
+
+    def step(self, step: int, learning_rate: float, metrics: StepMetrics) -> None:
+        draws = self._sample(step, metrics)
+        rewards = np.concatenate([self._rewards(draw) for draw in draws])
         advantages = group_advantages(
-            rewards, normalize=grpo.normalize_rewards, leave_one_out=grpo.use_leave_one_out_baseline
+            rewards, normalize=self.config.normalize_rewards, leave_one_out=self.config.use_leave_one_out_baseline
         )
-        places = {id(group): at for at, group in enumerate(first_batch.groups)}
-        of_first_batch = {
-            places[id(group)]: row for group, row in zip(groups, advantages, strict=True) if id(group) in places
-        }
-        outcome.samples = sample_lines(first_batch, self.settings.logger.num_samples_per_step, "train", of_first_batch)
-        samples = [
-            episode.as_sample(index).with_values(advantages=advantage)
-            for index, group in enumerate(groups)
-            for episode, advantage in zip(group, advantages[index], strict=True)
-        ]
-        outcome.tokens = sum(len(sample.tokens) for sample in samples)
-        outcome.metrics["train/tokens"] = sum(sample.trained_tokens for sample in samples)
+        first_advantages = dict(zip(draws[0].kept, advantages, strict=False))
+        self.rollouts.log([draw.rollouts for draw in draws], metrics, first_advantages)
+
+        batch = Batch.concatenate([draw.rollouts.batch_of(draw.kept) for draw in draws])
+        metrics.count_tokens(batch)
+        self._train(batch.with_values(advantages=advantages.ravel()), learning_rate, metrics)
+
+    def _train(self, batch: Batch, learning_rate: float, metrics: StepMetrics) -> None:
+        policy = self.policy
+        plan = policy.plan
+        sampling = policy.sampling_distribution
+        loss = PpoLoss(_loss_config(plan.settings))
+
+        minibatches: list[PlacedBatch] = []
+        denominators = []
+        for indices in batched(range(len(batch)), plan.batch_size):
+            minibatch = batch.select(indices)
+            max_length = self.rollouts.max_completion_length
+            weights, denominator = loss_weights(loss.config, minibatch.trained_lengths, max_length)
+            minibatch = minibatch.with_values(weights=weights)
+            if not plan.keeps_reference:  # without a KL term, no advantage means no loss and no gradient
+                useful = np.flatnonzero(minibatch.sample_values["advantages"]).tolist()
+                minibatch = minibatch.select(useful or [0])
+            minibatches.append(policy.place(minibatch))
+            denominators.append(denominator)
+
         if plan.keeps_reference:
-            samples = self._with_logprobs(samples, "reference_logprobs", outcome)
-        if grpo.num_iterations > 1 or len(samples) > plan.batch_size:
-            samples = self._with_logprobs(samples, "old_logprobs", outcome)
-        minibatches = list(batched(samples, plan.batch_size)) * grpo.num_iterations
-        outcome.add_updates([self._update(minibatch, learning_rate, outcome) for minibatch in minibatches])
+            with metrics.forward_pass(minibatches):
+                policy.store_logprobs(minibatches, "reference_logprobs", sampling, reference=True)
+        if len(minibatches) * self.config.num_iterations > 1:
+            with metrics.forward_pass(minibatches):
+                policy.store_logprobs(minibatches, "old_logprobs", sampling)
 
-    def validate(self, step: int, rows: Sequence[int], outcome: StepMetrics) -> None:
-        assert self.data.validation
-        prompts = [self.data.validation.prompt(row) for row in rows]
-        batch = self.runner.run(prompts, 1, [VALIDATION], self._progress(step), StepMetrics(), "validation")
-        outcome.metrics |= rollout_metrics([batch], "val", self.data.validation.is_mix)
-        outcome.samples += sample_lines(batch, self.settings.logger.num_samples_per_step, "validation")
+        for _ in range(self.config.num_iterations):
+            for placed, denominator in zip(minibatches, denominators, strict=True):
+                with metrics.timed("training"):
+                    update = policy.train_step(placed, loss, learning_rate, sampling, denominator)
+                metrics.add_update(update, placed.batch)
 
-    def _gather(self, step: int, outcome: StepMetrics) -> tuple[Rollouts, list[list[Episode]], np.ndarray]:
-        """One batch of prompts; or with dynamic sampling, as many as it takes to fill the step with useful groups."""
-        grpo = self.settings.grpo
-        batches: list[Rollouts] = []
-        kept: list[tuple[list[Episode], np.ndarray]] = []
-        while not batches or (grpo.use_dynamic_sampling and len(kept) < grpo.num_prompts_per_step):
-            if self.batches.is_used_up and (kept or step > 1):
+    def _sample(self, step: int, metrics: StepMetrics) -> list[_Draw]:
+        """Samples one batch of prompts, or with dynamic sampling as many as fill the step with useful groups."""
+        if not self.config.use_dynamic_sampling:
+            rollouts = self.rollouts.sample(step, metrics)
+            return [_Draw(rollouts, list(range(len(rollouts.groups))))]
+        wanted = self.config.num_prompts_per_step
+        draws: list[_Draw] = []
+        kept = 0
+        while kept < wanted:
+            if self.loader.is_used_up and (kept or step > 1):
                 break
-            if self.batches.is_used_up or len(batches) == grpo.dynamic_sampling_max_gen_batches:
-                raise RunError(self._why_no_signal(batches, len(kept)))
-            progress = self._progress(step - 1)
-            prompts = [self.data.train.prompt(row) for row in self.batches.take()]
-            key = [TRAINING, self.batches.taken]
-            batches.append(batch := self.runner.run(prompts, grpo.num_generations_per_prompt, key, progress, outcome))
-            self._signal.see(batch.scores, self.batches.taken, self.batches.ends_with(step))
-            for group, scores in zip(batch.groups, batch.scores.total, strict=True):
-                if has_signal(scores) or not grpo.use_dynamic_sampling:
-                    kept.append((group, scores - self._penalties(group)))
-        outcome.metrics |= rollout_metrics(batches, "train", self.data.train.is_mix)
-        kept = kept or [(batches[0].groups[0], batches[0].scores.total[0])]  # the data's last rows taught nothing
-        groups, rewards = zip(*kept[: grpo.num_prompts_per_step], strict=True)
-        return batches[0], list(groups), np.stack(rewards)
+            if self.loader.is_used_up or len(draws) == self.config.dynamic_sampling_max_gen_batches:
+                raise RunError(self._why_no_signal(draws, kept))
+            rollouts = self.rollouts.sample(step, metrics)
+            useful = [index for index, rewards in enumerate(rollouts.rewards) if has_signal(rewards)]
+            draws.append(_Draw(rollouts, useful[: wanted - kept]))
+            kept += len(draws[-1].kept)
+        if not kept:  # the data's last rows teach nothing, but a step needs a group
+            draws[0].kept.append(0)
+        return draws
 
-    def _penalties(self, group: list[Episode]) -> np.ndarray | float:
-        shaping = self.settings.grpo.reward_shaping
+    def _rewards(self, draw: _Draw) -> np.ndarray:
+        """Returns the shaped rewards of the kept groups, as [groups, samples]."""
+        rollouts = draw.rollouts
+        rewards = rollouts.rewards[draw.kept]
+        shaping = self.config.reward_shaping
         if not shaping.enabled:
-            return 0.0
-        limit = min(self.runner.max_completion_length, self.policy.plan.max_length - len(group[0].prompt.tokens))
-        lengths, buffer = np.array([sum(episode.sampled) for episode in group]), shaping.overlong_buffer_length
-        return shaping.overlong_buffer_penalty * overlong_penalty(lengths, limit, buffer or limit / 5)
+            return rewards
+        for group, group_rewards in zip(draw.kept, rewards, strict=True):
+            if self.config.use_dynamic_sampling and not has_signal(group_rewards):
+                continue  # it only fills a last step, and must teach nothing
+            prompt = rollouts.groups[group][0].prompt
+            limit = min(self.rollouts.max_completion_length, self.policy.plan.max_length - len(prompt.tokens))
+            buffer = shaping.overlong_buffer_length or limit / 5
+            penalties = overlong_penalty(rollouts.completion_lengths[group], limit, buffer)
+            group_rewards -= shaping.overlong_buffer_penalty * penalties
+        return rewards
 
-    def _with_logprobs(self, samples: list[Sample], name: str, outcome: StepMetrics) -> list[Sample]:
-        with outcome.timed("logprobs"):
-            reference = name == "reference_logprobs"
-            # The reference model chooses its own experts.
-            asked = [replace(sample, routing=None) for sample in samples] if reference else samples
-            logprobs = self.policy.logprobs(asked, self.policy.sampling_distribution, reference)
-        outcome.count_pass(samples, FORWARD)
-        return [sample.with_values(**{name: values}) for sample, values in zip(samples, logprobs, strict=True)]
-
-    def _update(self, samples: Sequence[Sample], learning_rate: float, outcome: StepMetrics) -> Update:
-        lengths = np.array([sample.trained_tokens for sample in samples])
-        weights, denominator = loss_weights(self.loss.settings, lengths, self.runner.max_completion_length)
-        samples = [sample.with_values(weights=weight) for sample, weight in zip(samples, weights, strict=True)]
-        if not self.policy.plan.keeps_reference:  # then no advantage means no loss and no gradient
-            samples = [sample for sample in samples if sample.values["advantages"].any()] or samples[:1]
-        outcome.count_pass(samples, FORWARD_AND_BACKWARD)
-        with outcome.timed("training"):
-            distribution = self.policy.sampling_distribution
-            return self.policy.train_step(samples, self.loss, learning_rate, distribution, denominator)
-
-    def _progress(self, steps_done: int) -> dict[str, float]:
-        return {
-            "global_step": steps_done,
-            "max_steps": self.batches.steps,
-            "epoch": self.batches.taken / self.batches.per_epoch,
-        }
-
-    def _why_no_signal(self, batches: list[Rollouts], kept: int) -> str:
-        grpo, seen = self.settings.grpo, sum(len(batch.groups) for batch in batches)
+    def _why_no_signal(self, draws: list[_Draw], kept: int) -> str:
+        rewards = np.concatenate([draw.rollouts.rewards for draw in draws])
+        mean_reward = np.nan if np.isnan(rewards).all() else np.nanmean(rewards)
         return (
-            f"Dynamic sampling gave up after {len(batches)} batches: only {kept} of {seen} groups had unequal rewards, "
-            f"and a step needs {grpo.num_prompts_per_step}. The mean reward was "
-            f"{rollout_metrics(batches, 'train')['train/reward']:.3g}, so the task may be too hard or too easy. "
+            f"Dynamic sampling gave up after {len(draws)} batches: only {kept} of {len(rewards)} groups had unequal "
+            f"rewards, and a step needs {self.config.num_prompts_per_step}. The mean reward was {mean_reward:.3g}, "
+            "so the task may be too hard or too easy. "
             "Raise grpo.dynamic_sampling_max_gen_batches or grpo.num_generations_per_prompt."
         )
+
+
+def _loss_config(settings: Settings) -> LossFnConfig:
+    """Returns `loss_fn`, in which the correction for the sampler is on with FP8 unless the user has chosen."""
+    config: LossFnConfig = settings.at("loss_fn")
+    if config.use_importance_sampling_correction is not None:
+        return config
+    uses_fp8 = settings.policy.megatron_cfg.fp8_cfg.enabled
+    return config.model_copy(update={"use_importance_sampling_correction": uses_fp8})
+
+
+ALGORITHM = Grpo

@@ -1,64 +1,87 @@
 """Supervised fine-tuning."""
 
+from __future__ import annotations
+
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import batched
+from typing import TYPE_CHECKING
 
-from nemo_rl_lite.data.prepare import PreparedData
-from nemo_rl_lite.driver.dataloader import DataLoader
-from nemo_rl_lite.driver.policy import Policy
-from nemo_rl_lite.driver.step_metrics import FORWARD_AND_BACKWARD, StepMetrics
-from nemo_rl_lite.protocol.losses import LikelihoodBySource, NegativeLogLikelihood
-from nemo_rl_lite.protocol.types import Sample, Update
+from nemo_rl_lite.algorithms.base import Algorithm, LoopConfig, RowFormat
+from nemo_rl_lite.protocol.batch import Batch
+from nemo_rl_lite.protocol.losses import NegativeLogLikelihood
+from nemo_rl_lite.protocol.types import Update
 
-VALIDATION_ROWS = 1024
-"""Held in memory at once."""
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from nemo_rl_lite.driver.step_metrics import StepMetrics
+
+VALIDATION_CHUNK_ROWS = 1024
+"""Rows that are held in memory at once."""
 
 
-class Sft:
-    def __init__(self, policy: Policy, data: PreparedData, batches: DataLoader) -> None:
-        self.policy, self.data, self.batches = policy, data, batches
+@dataclass(frozen=True)
+class LikelihoodBySource:
+    """The negative log-likelihood, with each source's part of it as a metric. Reads `source`, which counts from 0."""
 
-    def step(self, step: int, learning_rate: float, outcome: StepMetrics) -> None:
-        rows, train = self.batches.take(), self.data.train
-        samples = [train.sample(row) for row in rows]
-        if train.is_mix:
-            update = self._update_by_source(samples, [train.source(row) for row in rows], learning_rate, outcome)
-        else:
-            with outcome.timed("training"):
-                update = self.policy.train_step(samples, NegativeLogLikelihood(), learning_rate)
-        outcome.add_updates([update])
-        outcome.count_pass(samples, FORWARD_AND_BACKWARD)
-        outcome.tokens = sum(len(sample.tokens) for sample in samples)
-        outcome.metrics["train/tokens"] = sum(sample.trained_tokens for sample in samples)
+    sources: int
+    tokenwise = True
 
-    def validate(self, step: int, rows: Sequence[int], outcome: StepMetrics) -> None:
+    def __call__(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        losses = -logprobs
+        metrics = {f"source_{index}": losses.detach() * (values["source"] == index) for index in range(self.sources)}
+        return losses, metrics
+
+
+class Sft(Algorithm[LoopConfig]):
+    """Minimises the negative log-likelihood of the rows' trained tokens."""
+
+    name = "sft"
+    config_class = LoopConfig
+    row_format = RowFormat.DEMONSTRATIONS
+
+    def step(self, step: int, learning_rate: float, metrics: StepMetrics) -> None:
+        train = self.data.train
+        rows = self.loader.next_batch()
+        batch = Batch.from_samples([train.sample(row) for row in rows])
+        with metrics.timed("training"):
+            if train.is_mix:
+                update = self._update_by_source(batch, [train.source(row) for row in rows], learning_rate)
+            else:
+                update = self.policy.train_step(batch, NegativeLogLikelihood(), learning_rate)
+        metrics.add_update(update, batch)
+        metrics.count_tokens(batch)
+
+    def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> None:
         validation = self.data.validation
         assert validation
         losses: dict[str, float] = defaultdict(float)
         tokens: Counter[str] = Counter()
-        for chunk in batched(rows, VALIDATION_ROWS):
+        for chunk in batched(rows, VALIDATION_CHUNK_ROWS):
             samples = [validation.sample(row) for row in chunk]
             for row, sample, logprobs in zip(chunk, samples, self.policy.logprobs(samples), strict=True):
-                losses[source := validation.source(row)] -= float(logprobs.sum(dtype=float))
+                source = validation.source(row)
+                losses[source] -= float(logprobs.sum(dtype=float))
                 tokens[source] += sample.trained_tokens
-        outcome.metrics["val/loss"] = sum(losses.values()) / tokens.total()
+        metrics.values["val/loss"] = sum(losses.values()) / tokens.total()
         if validation.is_mix:
-            outcome.metrics |= {f"val/sources/{name}/loss": losses[name] / tokens[name] for name in losses}
+            for source, loss in losses.items():
+                metrics.values[f"val/sources/{source}/loss"] = loss / tokens[source]
 
-    def _update_by_source(
-        self, samples: list[Sample], sources: list[str], learning_rate: float, outcome: StepMetrics
-    ) -> Update:
+    def _update_by_source(self, batch: Batch, sources: list[str], learning_rate: float) -> Update:
         tokens: Counter[str] = Counter()
-        for sample, source in zip(samples, sources, strict=True):
-            tokens[source] += sample.trained_tokens
-        names = tuple(tokens)
-        samples = [one.with_values(source=names.index(source)) for one, source in zip(samples, sources, strict=True)]
-        with outcome.timed("training"):
-            update = self.policy.train_step(samples, LikelihoodBySource(len(names)), learning_rate)
-        figures = dict(update.figures)
-        for number, name in enumerate(names):
-            figures[f"sources/{name}/loss"] = figures.pop(f"source_{number}") * tokens.total() / tokens[name]
-            figures[f"sources/{name}/tokens"] = tokens[name]
-        return replace(update, figures=figures)
+        for source, count in zip(sources, batch.trained_lengths.tolist(), strict=True):
+            tokens[source] += count
+        names = list(tokens)
+        batch = batch.with_values(source=[names.index(source) for source in sources])
+        update = self.policy.train_step(batch, LikelihoodBySource(len(names)), learning_rate)
+        metrics = dict(update.metrics)
+        for index, name in enumerate(names):
+            metrics[f"sources/{name}/loss"] = metrics.pop(f"source_{index}") * tokens.total() / tokens[name]
+            metrics[f"sources/{name}/tokens"] = tokens[name]
+        return replace(update, figures=metrics)
+
+
+ALGORITHM = Sft

@@ -18,6 +18,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from nemo_rl_lite.algorithms import ALGORITHMS
 from nemo_rl_lite.config.data import as_one_source
 from nemo_rl_lite.config.settings import Settings, is_under, leaves
 from nemo_rl_lite.errors import UserError
@@ -33,6 +34,8 @@ _SCHEMA = Settings().model_dump()
 # Hydra cannot merge a list of sources with one source, so these two sections are put together here.
 _SOURCES = {f"data.{role}": _SCHEMA["data"].pop(role) for role in ("train", "validation")}
 ConfigStore.instance().store("schema", _SCHEMA)
+for _name in ALGORITHMS:  # the files in configs/algorithm/ are variants of these
+    ConfigStore.instance().store(_name, {"algorithm": _name}, group="algorithm", package="_global_")
 
 
 class Composer:
@@ -42,7 +45,11 @@ class Composer:
             raise UserError(f"--config-dir {config_dir} is not a folder.")
         self.folders = [CONFIGS, *([config_dir.absolute()] if config_dir else [])]
 
-    def choices(self, group: str) -> dict[str, Path]:
+    def choices(self, group: str) -> list[str]:
+        built_in = ALGORITHMS if group == "algorithm" else ()
+        return list(dict.fromkeys([*built_in, *self.files(group)]))
+
+    def files(self, group: str) -> dict[str, Path]:
         return {file.stem: file for folder in self.folders for file in sorted((folder / group).glob("*.yaml"))}
 
     def points(self, overrides: Sequence[str], sweep: bool) -> list[list[str]]:

@@ -102,6 +102,9 @@ class GenerationConfig(Section):
     """A completion ends with the token that completes one of these."""
     kv_cache_tokens: Count | None = None
     """Tokens in each worker's KV cache. Unset: from the model, the layout and the device's total memory."""
+    balance_replicas: bool = True
+    """When a step has more samples than the replicas can decode at once, each takes more as it becomes free. If false,
+    and always with EP, each gets a fixed share, so that even the rounding is the same in every run."""
 
 
 class SequencePackingConfig(Section):

@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from nemo_rl_lite.algorithms.base import RowFormat
 from nemo_rl_lite.data.cells import Decimal
 from nemo_rl_lite.data.encoder import Encoder
 from nemo_rl_lite.data.indexed import write_index
@@ -68,7 +69,7 @@ def _pickled(value: Any) -> bytes:
 class Job:
     source: Source
     encoder: Encoder
-    algorithm: str
+    row_format: RowFormat
     max_length: int
     cut: bool
 
@@ -87,8 +88,8 @@ class Job:
         return chunk
 
     def _add(self, record: Record, chunk: Chunk) -> None:
-        row = recognise(record.values, record.storage, self.source, self.algorithm)
-        if self.algorithm == "grpo":
+        row = recognise(record.values, record.storage, self.source, self.row_format)
+        if self.row_format == RowFormat.PROMPTS:
             tokens, note = self.encoder.prompt(row), _pickled((row.prompt, row.columns))
             chunk.columns.update(row.columns)
             empty, overlong = not tokens, len(tokens) >= self.max_length
@@ -159,7 +160,7 @@ def progress_bar(name: str, total: int) -> Iterator[Callable[[int], None]]:
 def _why(job: Job) -> dict[str, str]:
     return {
         "overlong": f"too long for policy.max_total_sequence_length={job.max_length}",
-        "empty": "with no reply to train on" if job.algorithm == "sft" else "with no prompt",
+        "empty": "with no reply to train on" if job.row_format == RowFormat.DEMONSTRATIONS else "with no prompt",
         "marked": "labelled as bad",
     }
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import islice, product
 from pathlib import Path
 
+from nemo_rl_lite.algorithms.base import RowFormat
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.data.prompt_files import pieces_of, read_text
 from nemo_rl_lite.data.readers import read_file
@@ -40,7 +41,7 @@ def peek_columns(settings: Settings) -> frozenset[str] | None:
             for file in source.files()[:_PEEKED_FILES]:
                 for record in islice(read_file(file, source), _PEEKED_ROWS):
                     with suppress(DropRow):
-                        columns.update(recognise(record.values, record.storage, source, "grpo").columns)
+                        columns.update(recognise(record.values, record.storage, source, RowFormat.PROMPTS).columns)
                         has_rows = True
     except UserError:
         return None  # preparing the data reports it, with its line
@@ -83,7 +84,7 @@ def _split(settings: Settings, role: Role) -> Iterator[_Fault]:
     for source in sources:
         yield from _source(settings, source, key)
     corpora = [source for source in sources if source.kind == "megatron"]
-    if corpora and settings.algorithm != "sft":
+    if corpora and settings.row_format != RowFormat.DEMONSTRATIONS:
         yield (
             f"{key}.data_path",
             "A Megatron corpus has no prompts to sample from.",
@@ -145,7 +146,7 @@ def _options(settings: Settings) -> Iterator[_Fault]:
     if data.validation.data_path and data.train.split_validation_size:
         rule = "data.validation.data_path gives the validation rows already."
         yield "data.train.split_validation_size", rule, "set it to 0, or data.validation.data_path to null."
-    if data.overlong_rows == "cut" and settings.algorithm != "sft":
+    if data.overlong_rows == "cut" and settings.row_format != RowFormat.DEMONSTRATIONS:
         yield (
             "data.overlong_rows",
             "A prompt that is cut is another question, so only SFT cuts rows.",

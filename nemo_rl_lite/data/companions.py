@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nemo_rl_lite.algorithms.base import RowFormat
 from nemo_rl_lite.data.cells import Cells, as_flag, as_structure, as_text, folded, is_empty, parsed, without_nulls
 from nemo_rl_lite.data.messages import REASONING_KEYS, MessageReader
 from nemo_rl_lite.data.row import DropRow, Message, Remark, Row
@@ -52,22 +53,30 @@ def read(cells: Cells, row: Row, reader: MessageReader, is_sft: bool) -> None:
         row.remark(f"{column!r} is trained as the reply's reasoning", is_new=True)
 
 
-def check_the_rest(cells: Cells, row: Row, source: Source, algorithm: str) -> None:
+def check_the_rest(cells: Cells, row: Row, source: Source, row_format: RowFormat) -> None:
     """Of the columns that nothing has read."""
     for column, value in cells.values.items():
         name = folded(column)
         if name not in _KNOWN or column in cells.used or column not in cells.present or is_empty(value):
             continue
         fix = f"set data.leave_out=[{name}] to do without it"
-        if name in _LABELS and not row.is_text and (algorithm == "sft" or "completion" in map(folded, cells.used)):
+        if (
+            name in _LABELS
+            and not row.is_text
+            and (row_format == RowFormat.DEMONSTRATIONS or "completion" in map(folded, cells.used))
+        ):
             _check_label(cells, row, column)
-        elif name in _WEIGHTS and algorithm == "sft" and as_flag(value) is not True:
+        elif name in _WEIGHTS and row_format == RowFormat.DEMONSTRATIONS and as_flag(value) is not True:
             raise UserError(f"The row has {column}={value!r:.40}, and all rows weigh alike. Repeat rows, or {fix}.")
         elif name in _MEDIA:
             raise UserError(f"The row has {column!r}, and only text can be trained. Remove such rows, or {fix}.")
         elif name in (*_FOR_THE_PROMPT, *_PROMPTS, *_READ) and not _is_in_the_text(value, row):
             # A reward of the user's may be what it is for.
-            if name not in _FOR_THE_PROMPT or row.is_text or (algorithm == "grpo" and source.has_own_rewards):
+            if (
+                name not in _FOR_THE_PROMPT
+                or row.is_text
+                or (row_format == RowFormat.PROMPTS and source.has_own_rewards)
+            ):
                 row.remark(f"{column!r} is not in the prompt, so the model does not see it", True)
             else:
                 fields = [f"{column}.{key}" for key in value] if isinstance(value, dict) else [column]

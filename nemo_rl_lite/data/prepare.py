@@ -73,7 +73,7 @@ class _Loader:
     def __init__(self, plan: Plan, tools: Sequence[dict[str, Any]], rewards_take_answer: bool) -> None:
         self.plan, self.settings, self.cache = plan, plan.settings, Cache(plan.settings.data)
         self.tokenizer = load_tokenizer(self.settings.policy.tokenizer, plan.model_name, self.cache, tools)
-        self.options = self.settings.algorithm, plan.max_length, self.settings.data.overlong_rows == "cut"
+        self.options = self.settings.row_format, plan.max_length, self.settings.data.overlong_rows == "cut"
         self.rewards_take_answer = rewards_take_answer
         self.accounts: dict[Role, list[Account]] = {"train": [], "validation": []}
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from nemo_rl_lite.algorithms.base import RowFormat
 from nemo_rl_lite.data import companions, tokenised
 from nemo_rl_lite.data.cells import Cells, as_text, folded
 from nemo_rl_lite.data.messages import MessageReader, holds_messages, remark_on_spelling
@@ -44,12 +45,16 @@ def no_shape(names: Iterable[str], source: Source) -> str:
     )
 
 
-def recognise(values: dict[str, Any], storage: str, source: Source, algorithm: str) -> Row:
+def recognise(values: dict[str, Any], storage: str, source: Source, row_format: RowFormat) -> Row:
     """Raises `DropRow` for a row with nothing to learn from."""
     row = Row("")
     cells = Cells(_without_left_out(values, source, row) if source.leave_out else values, storage)
     row.used = cells.used
-    if algorithm == "sft" and not source.keys and tokenised.is_tokenised(cells, text_columns=_REPLY_OF):
+    if (
+        row_format == RowFormat.DEMONSTRATIONS
+        and not source.keys
+        and tokenised.is_tokenised(cells, text_columns=_REPLY_OF)
+    ):
         tokenised.read(cells, row)
         return row
 
@@ -68,14 +73,14 @@ def recognise(values: dict[str, Any], storage: str, source: Source, algorithm: s
     if shape == "instruction" and isinstance(row.prompt, str) and not source.prompt_file:
         row.prompt = companions.with_context(row.prompt, cells, row)
 
-    if algorithm == "grpo":
+    if row_format == RowFormat.PROMPTS:
         row.columns = {name: value for name, value in values.items() if name not in in_prompt}
         _read_answer(cells, row, source, shape, column)
     else:
         _read_reply(cells, row, source, shape, column, reader)
-    companions.read(cells, row, reader, is_sft=algorithm != "grpo" and not source.output_key)
+    companions.read(cells, row, reader, is_sft=row_format != RowFormat.PROMPTS and not source.output_key)
     apply_prompt_files(cells, row, source)
-    companions.check_the_rest(cells, row, source, algorithm)
+    companions.check_the_rest(cells, row, source, row_format)
     return row
 
 

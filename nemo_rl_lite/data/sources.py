@@ -108,7 +108,7 @@ def sources_of(settings: Settings, role: Role) -> list[Source]:
     section = getattr(settings.data, role)
     paths = [section.data_path] if isinstance(section.data_path, str) else section.data_path or []
     given = {name: getattr(section, name) for name in PER_PATH}
-    has_own_rewards = settings.algorithm != "sft" and any(":" in name for name in settings.env.rewards)
+    has_own_rewards = settings.rollout is not None and any(":" in name for name in settings.env.rewards)
     sources = []
     for index, path in enumerate(paths):
         own = {name: value[index] if isinstance(value, list) else value for name, value in given.items()}

@@ -31,11 +31,11 @@ def gradients(worker: Any) -> dict[str, np.ndarray]:
     from nemo_rl_lite.worker.megatron import weights
 
     dense = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    trained = [one for one in worker.trained if worker.model.get_parameter(one.parameter).requires_grad]
+    trained = [one for one in worker.backend.trained if worker.backend.model.get_parameter(one.parameter).requires_grad]
     whole = {}
     for name, of_expert in {mapped.parameter: mapped.is_expert for mapped in trained}.items():
-        parameter = worker.model.get_parameter(name)
-        first, shards = worker.optimizer.shard_of(parameter)
+        parameter = worker.backend.model.get_parameter(name)
+        first, shards = worker.backend.optimizer.shard_of(parameter)
         owned = slice(first, first + len(shards.get("weights", ())))  # only there is the sum complete
         whole[name] = torch.zeros_like(parameter.main_grad)
         whole[name].view(-1)[owned] = parameter.main_grad.flatten()[owned]

@@ -5,13 +5,16 @@ import os
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Self
 
+from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.errors import WorkerError
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.protocol.interfaces import Call
 
 SECONDS = 150
 """For one check on one model, with the compiling of its kernels."""
@@ -41,38 +44,60 @@ class Processes:
             process.join()
 
     def run(self, function: Callable[..., Any], arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        results: dict[Any, Any] = {}
+        """Calls the function in every process, each with its own arguments."""
+        indices = range(len(self.pipes))
+        for index, own_arguments in zip(indices, arguments, strict=True):
+            self.send(index, function, own_arguments)
+        results: dict[int, Any] = {}
+        while len(results) < len(indices):
+            results |= self.receive([index for index in indices if index not in results])
+        return [results[index] for index in indices]
+
+    def send(self, index: int, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        with self._explaining_death():
+            self.pipes[index].send((function, arguments))
+
+    def receive(self, indices: Collection[int]) -> dict[int, Any]:
+        """Waits until one of these processes has answered, and returns the answers by index."""
+        index_of = {self.pipes[index]: index for index in indices}
+        ready: list[Any] = wait(list(index_of), max(0, self.deadline - time.monotonic()))
+        if not ready:
+            raise WorkerError(f"It did not end within {SECONDS} s.")
+        results = {}
+        with self._explaining_death():
+            for pipe in ready:
+                error, results[index_of[pipe]] = pipe.recv()
+                if error:
+                    raise WorkerError(error)
+        return results
+
+    @contextmanager
+    def _explaining_death(self) -> Iterator[None]:
         try:
-            for pipe, own in zip(self.pipes, arguments, strict=True):
-                pipe.send((function, own))
-            while waiting := [pipe for pipe in self.pipes if pipe not in results]:
-                ready: list[Any] = wait(waiting, max(0, self.deadline - time.monotonic()))
-                if not ready:
-                    raise WorkerError(f"It did not end within {SECONDS} s.")
-                for pipe in ready:
-                    error, results[pipe] = pipe.recv()
-                    if error:
-                        raise WorkerError(error)
+            yield
         except (EOFError, ConnectionError):
             output = self.log.read_text(errors="replace")[-2000:] if self.log.exists() else ""
             raise WorkerError(f"{output}\nIts process died.") from None
-        return [results[pipe] for pipe in self.pipes]
 
 
-class LocalWorkers(Processes):
-    """`policy.Workers` on these GPUs, which ranks share if there are too few."""
+class LocalWorkers(Processes, WorkerGroup):
+    """Workers on these GPUs, which ranks share if there are too few."""
 
     def __init__(self, plan: Plan, gpus: Sequence[str], scratch: Path) -> None:
         folder, ranks = Path(tempfile.mkdtemp(dir=scratch)), range(plan.layout.world_size)
-        super().__init__([gpu_environment(rank, len(ranks), gpus) for rank in ranks], folder / "log")
+        WorkerGroup.__init__(self, len(ranks))
+        Processes.__init__(self, [gpu_environment(rank, len(ranks), gpus) for rank in ranks], folder / "log")
         self._start = [(plan, rank, f"file://{folder}/meet", Path(plan.model_name)) for rank in ranks]
-
-    def call(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        return self.run(_on_worker, [(start, method, own) for start, own in zip(self._start, arguments, strict=True)])
 
     def apply(self, function: Callable[..., Any]) -> list[Any]:
         """Runs `function(worker)` on every rank."""
-        return self.run(_on_worker, [(start, function, ()) for start in self._start])
+        return self.run(_on_worker, [(start, function) for start in self._start])
+
+    def _send(self, rank: int, call: Call) -> None:
+        self.send(rank, _on_worker, (self._start[rank], call.run))
+
+    def _receive(self, ranks: Collection[int]) -> dict[int, Any]:
+        return self.receive(ranks)
 
 
 def gpu_environment(rank: int, ranks: int, gpus: Sequence[str]) -> dict[str, str]:
@@ -87,12 +112,12 @@ def gpu_environment(rank: int, ranks: int, gpus: Sequence[str]) -> dict[str, str
 _worker: Any = None
 
 
-def _on_worker(start: tuple[Any, ...], function: str | Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _on_worker(start: tuple[Any, ...], function: Callable[[Any], Any]) -> Any:
     from nemo_rl_lite.worker.worker import Worker
 
     global _worker
     _worker = _worker or Worker(*start)
-    return getattr(_worker, function)(*arguments) if isinstance(function, str) else function(_worker, *arguments)
+    return function(_worker)
 
 
 def _serve(pipe: Connection, environment: dict[str, str], log: Path) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.config.settings import CheckpointingConfig
+from nemo_rl_lite.driver.model_folder import save_config_and_tokenizer
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.errors import RunError, UserError
 from nemo_rl_lite.models import hub
@@ -110,8 +111,8 @@ class CheckpointManager:
             atomic_files.discard(draft)
             (draft / "model").mkdir(parents=True)
             atomic_files.write_text(draft / STATE, json.dumps(state, indent=2))
-            policy.save_config_and_tokenizer(draft / "model")
-        policy.start_saving(draft, final)
+            save_config_and_tokenizer(policy.plan, policy.tokenizer, draft / "model")
+        policy.training.start_saving(draft, final)
         self._pending = draft
 
     def finalize_pending_save(self, policy: Policy, wait: bool, prunes: bool = True) -> None:
@@ -119,9 +120,9 @@ class CheckpointManager:
         if not self._pending:
             return
         try:
-            is_saved = policy.is_saved(wait)
+            is_saved = policy.training.is_saved(wait)
         except RunError:
-            if policy.is_sound:  # the writing failed, and has ended
+            if policy.workers.is_sound:  # the writing failed, and has ended
                 self.abandon()
             raise
         if is_saved:

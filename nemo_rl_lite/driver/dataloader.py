@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from nemo_rl_lite.config.policy import MegatronConfig
+from nemo_rl_lite.driver.lr_schedule import learning_rate
 from nemo_rl_lite.planning.plan import Plan
 
 
@@ -13,7 +13,7 @@ class DataLoader:
 
     def __init__(self, plan: Plan, rows: int) -> None:
         self.settings = settings = plan.settings
-        self.size = plan.batch_size if settings.algorithm == "sft" else settings.grpo.num_prompts_per_step
+        self.size = settings.rollout.num_prompts_per_step if settings.rollout else plan.batch_size
         self.per_epoch = math.ceil(rows / self.size)
         self.steps = settings.loop.max_num_steps or settings.loop.max_num_epochs * self.per_epoch
         """At most: with dynamic sampling, a step may take several batches."""
@@ -38,19 +38,9 @@ class DataLoader:
         )
         return learning_rate(self.taken + 1 if follows_data else step, self.steps, megatron)
 
-    def take(self) -> list[int]:
+    def next_batch(self) -> list[int]:
         epoch, position = divmod(self.taken, self.per_epoch)
         if self.settings.data.shuffle and epoch != self._epoch:
             self._order = np.random.default_rng([self.settings.seed, epoch]).permutation(len(self._order))
         self._epoch, self.taken = epoch, self.taken + 1
         return self._order[position * self.size : (position + 1) * self.size].tolist()
-
-
-def learning_rate(step: int, steps: int, settings: MegatronConfig) -> float:
-    """Steps count from 1. The decay would reach `min_lr` one step after the last, so that no step is wasted."""
-    peak, floor, warmup = settings.optimizer.lr, settings.optimizer.min_lr, settings.scheduler.lr_warmup_iters
-    if step <= warmup:
-        return peak * step / warmup
-    progress = min(1, (step - warmup - 1) / max(1, (settings.scheduler.lr_decay_iters or steps) - warmup))
-    share = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return floor + (peak - floor) * share[settings.scheduler.lr_decay_style]

@@ -18,13 +18,13 @@ from nemo_rl_lite.config.settings import is_under, leaves
 from nemo_rl_lite.data.rows import Rows
 from nemo_rl_lite.driver import pass_rates
 from nemo_rl_lite.driver.checkpoint_manager import STATE
+from nemo_rl_lite.driver.launcher import Launcher
 from nemo_rl_lite.driver.policy import Policy
-from nemo_rl_lite.driver.rollout.metrics import sample_lines
+from nemo_rl_lite.driver.rollout.metrics import reported_source, sample_lines
 from nemo_rl_lite.driver.rollout.rehearsal import rehearse
 from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
 from nemo_rl_lite.driver.rollout.runner import RolloutRunner
-from nemo_rl_lite.driver.run import Launcher, checked_data
-from nemo_rl_lite.driver.step_metrics import StepMetrics
+from nemo_rl_lite.driver.run import checked_data
 from nemo_rl_lite.driver.stop_requests import as_interrupt
 from nemo_rl_lite.driver.tracking import lines
 from nemo_rl_lite.driver.tracking.console import say, warn
@@ -158,12 +158,13 @@ def _point_to_trained_model(name: str, trained: Path) -> None:
 def _run_eval(runner: RolloutRunner, rows: Rows, options: EvalOptions, folder: Path) -> _Tally:
     settings, chosen = runner.policy.plan.settings, rows.first(options.rows)
     answer = answer_of if "math" in settings.env.rewards else lambda reply: parse_completion(reply).answer
-    tally, done = _Tally(), 0
-    for chunk in batched(chosen, settings.grpo.num_prompts_per_step):
+    assert settings.rollout
+    prompts_at_once = settings.rollout.num_prompts_per_step
+    tally = _Tally()
+    done = 0
+    for chunk in batched(chosen, prompts_at_once):
         progress = {"global_step": 0, "max_steps": 1, "epoch": 0.0}
-        batch = runner.run(
-            [rows.prompt(row) for row in chunk], options.samples, [STREAM, chunk[0]], progress, StepMetrics()
-        )
+        batch = runner.run([rows.prompt(row) for row in chunk], options.samples, [STREAM, chunk[0]], progress)
         lines.append(folder / lines.SAMPLES, sample_lines(batch, batch.scores.total.size, "validation"))
         for name, values in batch.scores.by_name.items():
             tally.scored_by[name] += int(np.isfinite(values).sum())
@@ -171,8 +172,7 @@ def _run_eval(runner: RolloutRunner, rows: Rows, options: EvalOptions, folder: P
             scored = ~np.isnan(totals)
             passed = (totals[scored] >= options.pass_reward).tolist()
             tally.unscored += len(group) - len(passed)
-            prompt = group[0].prompt
-            source = prompt.source if rows.is_mix or prompt.names_its_source else None
+            source = reported_source(group[0].prompt, rows.is_mix)
             for k in sorted({options.samples, *(2**power for power in range(options.samples.bit_length()))}):
                 if k <= len(passed):
                     tally.add(f"pass@{k}", pass_rates.pass_at(k, passed), source)

@@ -11,7 +11,10 @@ from dataclasses import dataclass
 
 from nemo_rl_lite.planning.layout import Padding, round_up
 from nemo_rl_lite.planning.packing import group_by_prompt, segment_lengths
+from nemo_rl_lite.protocol.batch import SampleShape
 from nemo_rl_lite.protocol.types import Sample
+
+type Shapes = Sequence[Sample | SampleShape]
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,7 @@ class _Piece:
 
 
 def assign_microbatches(
-    samples: Sequence[Sample], padding: Padding, budget: int, dp: int, whole_groups: bool = False
+    samples: Shapes, padding: Padding, budget: int, dp: int, whole_groups: bool = False
 ) -> list[list[list[int]]]:
     """For each rank, for each of its microbatches, the indices of its samples."""
     grouped = group_by_prompt(samples)
@@ -43,7 +46,7 @@ def assign_microbatches(
     return [[_grouped(samples, members) for members in microbatches] for microbatches in ranks]
 
 
-def _split(samples: Sequence[Sample], group: list[int], padding: Padding, limit: int, capacity: int) -> list[_Piece]:
+def _split(samples: Shapes, group: list[int], padding: Padding, limit: int, capacity: int) -> list[_Piece]:
     """Cuts a group into pieces of about `limit` tokens, none over `capacity`. Each piece repeats the prompt."""
     if len(group) == 1:
         return [_Piece(group, sum(segment_lengths([samples[group[0]]], padding)))]
@@ -72,6 +75,6 @@ def _fill(pieces: list[_Piece], count: int, capacity: int) -> list[list[int]] | 
     return [members for _, _, members in sorted(bins, key=lambda entry: (-entry[0], entry[1]))]
 
 
-def _grouped(samples: Sequence[Sample], members: list[int]) -> list[int]:
+def _grouped(samples: Shapes, members: list[int]) -> list[int]:
     """Two pieces of one group that met in a bin join again, and share their prompt."""
     return [members[at] for group in group_by_prompt([samples[index] for index in members]) for at in group]

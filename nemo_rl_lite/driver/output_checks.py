@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from nemo_rl_lite.driver.policy import refuse_starting_model
+from nemo_rl_lite.driver.model_folder import refuse_starting_model
 from nemo_rl_lite.driver.tracking import lines, report
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.planning.plan import Plan

@@ -26,6 +26,5 @@ class Pace:
         if self.longest_validation is not None:
             return self.longest_validation
         settings = self.plan.settings
-        samples = settings.grpo.num_prompts_per_step * settings.grpo.num_generations_per_prompt
-        rows_a_step = self.plan.batch_size if settings.algorithm == "sft" else samples
+        rows_a_step = settings.rollout.samples_per_step if settings.rollout else self.plan.batch_size
         return self.longest_step * max(1, self.validation_rows / rows_a_step)

@@ -2,28 +2,29 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_lite.algorithms.grpo import Grpo
-from nemo_rl_lite.algorithms.sft import Sft
+from nemo_rl_lite.algorithms.base import Algorithm, RolloutAlgorithm
 from nemo_rl_lite.data.completions import CompletionReader
 from nemo_rl_lite.data.prepare import PreparedData, prepare
 from nemo_rl_lite.driver import output_checks
 from nemo_rl_lite.driver.checkpoint_manager import CheckpointManager, Progress, read_state
 from nemo_rl_lite.driver.dataloader import DataLoader
-from nemo_rl_lite.driver.policy import Policy, Workers
+from nemo_rl_lite.driver.launcher import BackgroundLaunch, Launcher
+from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.rollout.rehearsal import rehearse
 from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
 from nemo_rl_lite.driver.rollout.runner import RolloutRunner
+from nemo_rl_lite.driver.rollout.source import RolloutSource
 from nemo_rl_lite.driver.run_directory import RunDirectory, identity_of
 from nemo_rl_lite.driver.stop_requests import StopRequests
 from nemo_rl_lite.driver.tracking import summary
 from nemo_rl_lite.driver.tracking.console import say, warn
 from nemo_rl_lite.driver.tracking.log import RunLogger
-from nemo_rl_lite.driver.train_loop import Algorithm, train
+from nemo_rl_lite.driver.train_loop import train
 from nemo_rl_lite.errors import RunError, Stopped, UserError, WorkerError
 from nemo_rl_lite.models import hub
 from nemo_rl_lite.models.fingerprint import model_fingerprint
@@ -32,11 +33,6 @@ from nemo_rl_lite.preflight import host_memory
 from nemo_rl_lite.preflight.end_tokens import untrained_ends
 from nemo_rl_lite.rewards import functions, tools
 from nemo_rl_lite.storage import checksums
-
-type StartWorkers = Callable[[Path], AbstractContextManager[Workers]]
-"""From the model's folder, workers that hold its weights."""
-type Launcher = Callable[[Plan, Path], AbstractContextManager[StartWorkers]]
-"""From the Plan and a folder for logs, a place where workers can be started, more than once if need be."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +62,9 @@ class PreparedRun:
 def run(plan: Plan, launcher: Launcher, started: float | None = None) -> None:
     """`started` is when the job did, by `time.time()`, if that was earlier."""
     started = started or time.time()
-    with prepared(plan) as ready:
+    with closing(BackgroundLaunch(launcher)) as launch, prepared(plan, meanwhile=launch.start) as ready:
         if has_work(ready):
-            _train_with_restarts(ready, launcher, started)
+            _train_with_restarts(ready, launch, started)
 
 
 def has_work(ready: PreparedRun) -> bool:
@@ -83,20 +79,26 @@ def has_work(ready: PreparedRun) -> bool:
 
 
 @contextmanager
-def prepared(plan: Plan, announce: bool = True) -> Iterator[PreparedRun]:
-    """Takes `output_dir`, prepares the data and fetches the weights. No worker waits or holds a GPU meanwhile."""
+def prepared(
+    plan: Plan, announce: bool = True, meanwhile: Callable[[Plan], None] | None = None
+) -> Iterator[PreparedRun]:
+    """Takes `output_dir`, prepares the data and fetches the weights.
+
+    `meanwhile` is called before the data is read, unless the run may turn out to need no workers.
+    """
     settings, directory = plan.settings, RunDirectory(plan.settings.output_dir)
     host_memory.check_this_machine(plan)
     with directory.locked():
         directory.check_room()
         weights = None if settings.dry_run else hub.fetch_weights_meanwhile(plan.model_name)
-        plan = directory.with_stored_tokenizer(plan)
+        plan = directory.with_stored_sizes(directory.with_stored_tokenizer(plan))
+        if meanwhile and not settings.dry_run and not directory.finished_steps:
+            meanwhile(plan)
         data = checked_data(plan)
         identity = identity_of(plan, data, model_fingerprint(weights.result()) if weights else None)
         directory.check(identity, data=data, takes_new_tokens=settings.data.resume_with_new_tokens)
-        plan = directory.with_stored_sizes(plan)
         facts = summary.plan_facts(plan, data)
-        named = [] if settings.algorithm == "sft" else [*settings.env.rewards, *settings.env.tools]
+        named = [*settings.env.rewards, *settings.env.tools] if settings.rollout else []
         ready = PreparedRun(
             plan, data, directory, identity, facts["steps"], facts["batch_limit"], functions.digests(named)
         )
@@ -119,7 +121,7 @@ def prepared(plan: Plan, announce: bool = True) -> Iterator[PreparedRun]:
 def checked_data(plan: Plan) -> PreparedData:
     """With the checks of rewards and tools that need the rows and the template."""
     env = plan.settings.env
-    rewards = env.rewards if plan.settings.algorithm != "sft" else []
+    rewards = env.rewards if plan.settings.rollout else []
     takes_answer = not rewards or any(functions.takes(name, "answer") for name in rewards)
     data = prepare(plan, [tools.schema_of(name) for name in env.tools], takes_answer)
     for name in rewards:
@@ -144,13 +146,15 @@ def _check_room_for_models(ready: PreparedRun) -> None:
         )
 
 
-def _train_with_restarts(ready: PreparedRun, launcher: Launcher, started: float) -> None:
+def _train_with_restarts(ready: PreparedRun, launch: BackgroundLaunch, started: float) -> None:
     settings, folder, checkpoints = ready.plan.settings, ready.directory.folder, ready.checkpoints()
     _resume_point(ready, checkpoints, of_shards=None)  # refuses what it can before any worker starts
     with ExitStack() as stack:
         stop = stack.enter_context(StopRequests(folder, settings.checkpointing.budget_seconds, time.time() - started))
-        reward_pool = None if settings.algorithm == "sft" else stack.enter_context(RewardPool(settings.env, warn))
-        start_workers = stack.enter_context(launcher(ready.plan, folder / "logs"))
+        stack.callback(launch.close)  # while signals are still held off
+        launch.start(ready.plan)
+        start_workers = launch.wait()
+        reward_pool = stack.enter_context(RewardPool(settings.env, warn)) if settings.rollout else None
         for restarts_left in range(settings.cluster.max_restarts, -1, -1):
             try:
                 with start_workers(hub.fetch_weights(ready.plan.model_name)) as workers:
@@ -186,8 +190,9 @@ def _train(
 ) -> None:
     if reason := stop.reason():
         raise Stopped(f"Stopped before any step, {reason}.")
-    progress, batches, directory = Progress(), DataLoader(ready.plan, len(ready.data.train)), ready.directory
-    if checkpoint := _resume_point(ready, checkpoints, policy.checksums):
+    progress = Progress()
+    directory = ready.directory
+    if checkpoint := _resume_point(ready, checkpoints, policy.training.checksums):
         say(f"Resuming from {checkpoint}")
         progress = Progress(**read_state(checkpoint)["progress"])
         policy.load(checkpoint)
@@ -197,18 +202,23 @@ def _train(
         directory.note_saved()
     for warning in directory.note_functions(ready.functions, progress.step):
         warn(warning)
-    algorithm: Algorithm
-    algorithm = (
-        Grpo(RolloutRunner(policy, reward_pool), ready.data, batches)
-        if reward_pool
-        else Sft(policy, ready.data, batches)
-    )
+    algorithm = build_algorithm(policy, ready.data, reward_pool)
     with RunLogger(ready.plan.settings, progress.step, ready.steps, progress.metrics) as log:
         progress = train(algorithm, progress, log, checkpoints, stop)
         _save_and_export(policy, progress, checkpoints, directory.folder / "hf")
         directory.write_run(ready.identity, progress.step, progress.batches_taken)
     early = f" The data ran out in step {progress.step}." if progress.step < ready.steps else ""
     say(f"Done.{early} The model is in {directory.folder / 'hf'}")
+
+
+def build_algorithm(policy: Policy, data: PreparedData, reward_pool: RewardPool | None) -> Algorithm[Any]:
+    algorithm_class = policy.plan.settings.algorithm_class
+    loader = DataLoader(policy.plan, len(data.train))
+    if not issubclass(algorithm_class, RolloutAlgorithm):
+        return algorithm_class(policy, data, loader)
+    assert reward_pool
+    rollouts = RolloutSource(RolloutRunner(policy, reward_pool), data, loader)
+    return algorithm_class(policy, data, loader, rollouts)
 
 
 def _save_and_export(policy: Policy, progress: Progress, checkpoints: CheckpointManager, folder: Path) -> None:
@@ -218,7 +228,7 @@ def _save_and_export(policy: Policy, progress: Progress, checkpoints: Checkpoint
             checkpoints.save(policy, progress)
             checkpoints.finalize_pending_save(policy, wait=True)
     except RunError as error:
-        if not policy.is_sound:
+        if not policy.workers.is_sound:
             raise
         checkpoints.abandon()
         policy.export_hf(folder)

@@ -10,6 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from nemo_rl_lite.algorithms.base import RowFormat
 from nemo_rl_lite.config.recipe_text import as_recipe
 from nemo_rl_lite.config.settings import MAY_CHANGE_ON_RESUME, is_under, leaves
 from nemo_rl_lite.data.prepare import PreparedData
@@ -196,7 +197,7 @@ class RunDirectory:
 
 
 def preview_row(plan: Plan, data: PreparedData, row: int) -> dict[str, list[int]]:
-    if plan.settings.algorithm == "sft":
+    if plan.settings.row_format == RowFormat.DEMONSTRATIONS:
         sample = data.train.sample(row)
         return {"token_ids": sample.tokens.tolist(), "loss_mask": sample.mask.astype(int).tolist()}
     tokens = data.train.prompt(row).tokens.tolist()

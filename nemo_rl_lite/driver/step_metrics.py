@@ -1,72 +1,105 @@
-"""What a step reports."""
+"""What a step reports: its metrics, its samples, and where its time went."""
 
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from nemo_rl_lite.driver.policy import Policy
-from nemo_rl_lite.protocol.types import Sample, Update
+from nemo_rl_lite.driver.train_client import PlacedBatch
+from nemo_rl_lite.errors import RunError
+from nemo_rl_lite.models.architecture import Architecture
+from nemo_rl_lite.protocol.batch import Batch
+from nemo_rl_lite.protocol.types import Update
 
-FORWARD, FORWARD_AND_BACKWARD = 1, 3
+FORWARD_AND_BACKWARD = 3
+"""The FLOPs of a training pass, in forward passes."""
 
 
-@dataclass
 class StepMetrics:
-    metrics: dict[str, float] = field(default_factory=dict)
-    samples: list[dict[str, Any]] = field(default_factory=list)
-    """Lines for `samples.jsonl`."""
-    tokens: int = 0
-    """In the step's rows, prompts included."""
-    _seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    _passes: list[tuple[Sequence[Sample], int]] = field(default_factory=list)
-    _started: float = field(default_factory=time.perf_counter)
+    """An algorithm fills this in during a step, and the loop logs it."""
+
+    def __init__(self, model: Architecture) -> None:
+        self.values: dict[str, float] = {}
+        """The metrics, under names such as `train/reward`."""
+        self.samples: list[dict[str, Any]] = []
+        """The lines for `samples.jsonl`."""
+        self._model = model
+        self._tokens = 0
+        self._flops = 0.0
+        self._updates: list[Update] = []
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._started = time.perf_counter()
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
+        """Adds the time within to `time/<phase>`."""
         started = time.perf_counter()
         yield
         self._seconds[phase] += time.perf_counter() - started
 
-    def count_pass(self, samples: Sequence[Sample], cost: int) -> None:
-        self._passes.append((samples, cost))
+    @contextmanager
+    def forward_pass(self, batches: Iterable[PlacedBatch]) -> Iterator[None]:
+        """Times and counts a pass for log-probs over these batches."""
+        with self.timed("logprobs"):
+            yield
+        for placed in batches:
+            self.count_forward(placed.batch)
 
-    def add_updates(self, updates: Sequence[Update]) -> None:
-        """Figures are means over the updates that were made. One with a non-finite gradient was not."""
-        made = [update for update in updates if math.isfinite(update.grad_norm)]
-        for name in updates[0].figures:
-            self.metrics[f"train/{name}"] = fmean(update.figures[name] for update in made or updates)
-        self.metrics["train/grad_norm"] = fmean(update.grad_norm for update in made or updates)
-        if updates[0].expert_imbalance:
-            self.metrics["train/expert_imbalance"] = fmean(update.expert_imbalance for update in updates)
-        self.metrics["train/skipped_updates"] = len(updates) - len(made)
-        self.metrics["perf/peak_memory_gib"] = updates[-1].peak_memory / 2**30
-        self._seconds["optimizer"] = sum(update.optimizer_seconds for update in updates)
-        self._seconds["training"] -= self._seconds["optimizer"]
+    def count_forward(self, batch: Batch) -> None:
+        self._flops += _forward_flops(self._model, batch)
 
-    def close(self, policy: Policy) -> None:
-        """Adds where the time went."""
-        flops = sum(cost * _forward_flops(policy, samples) for samples, cost in self._passes)
+    def count_tokens(self, batch: Batch) -> None:
+        """Takes the step's samples for `train/tokens` and, with their prompts, for `perf/tokens_per_second`."""
+        self._tokens += int(batch.lengths.sum())
+        self.values["train/tokens"] = self.values.get("train/tokens", 0) + int(batch.trained_lengths.sum())
+
+    def add_update(self, update: Update, batch: Batch) -> None:
+        """Takes the result of `Policy.train_step`, and the samples that it trained on."""
+        self._updates.append(update)
+        self._flops += FORWARD_AND_BACKWARD * _forward_flops(self._model, batch)
+
+    def close(self, peak_flops: float) -> None:
+        """Adds the means over the updates, and the times."""
+        self._summarise_updates()
         seconds = time.perf_counter() - self._started
         phases = {**self._seconds, "overhead": seconds - sum(self._seconds.values()), "step": seconds}
-        self.metrics |= {f"time/{phase}": value for phase, value in phases.items()}
-        self.metrics |= {
-            "perf/tokens_per_second": self.tokens / seconds,
-            "perf/mfu": flops / seconds / policy.peak_flops,
-        }
+        self.values |= {f"time/{phase}": value for phase, value in phases.items()}
+        self.values["perf/tokens_per_second"] = self._tokens / seconds
+        self.values["perf/mfu"] = self._flops / seconds / peak_flops
+
+    def _summarise_updates(self) -> None:
+        updates = self._updates
+        if not updates:
+            raise RunError("The algorithm's step made no update, or did not pass it to metrics.add_update.")
+        # An update with a gradient that is not finite was skipped.
+        applied = [update for update in updates if math.isfinite(update.grad_norm)]
+        counted = applied or updates
+        for name in updates[0].metrics:
+            self.values[f"train/{name}"] = fmean(update.metrics[name] for update in counted)
+        self.values["train/grad_norm"] = fmean(update.grad_norm for update in counted)
+        if updates[0].expert_imbalance:
+            self.values["train/expert_imbalance"] = fmean(update.expert_imbalance for update in updates)
+        self.values["train/skipped_updates"] = len(updates) - len(applied)
+        self.values["perf/peak_memory_gib"] = updates[-1].peak_memory / 2**30
+        self._seconds["optimizer"] = sum(update.optimizer_seconds for update in updates)
+        self._seconds["training"] = max(0.0, self._seconds["training"] - self._seconds["optimizer"])
 
 
-def _forward_flops(policy: Policy, samples: Sequence[Sample]) -> float:
-    """Only the work that is needed: a group's prompt once, and logits for trained tokens alone."""
-    model, tokens, pairs, seen = policy.plan.model, 0, 0, set()
-    for sample in samples:
-        start = sample.prompt_length - 1 if sample.group in seen else 0
-        tokens, pairs = tokens + len(sample.tokens) - 1 - start, pairs + (len(sample.tokens) ** 2 - start**2) // 2
-        if sample.group is not None:
-            seen.add(sample.group)
-    layers = tokens * model.active_parameters + model.layers * 2 * pairs * model.heads * model.head_size
-    return 2.0 * (layers + sum(sample.trained_tokens for sample in samples) * model.vocab_size * model.hidden_size)
+def _forward_flops(model: Architecture, batch: Batch) -> float:
+    """Counts only the work that is needed: a group's prompt once, and logits for trained tokens alone."""
+    tokens = 0
+    attended_pairs = 0
+    seen_groups = set()
+    for length, prompt_length, group in batch.shapes:
+        start = prompt_length - 1 if group in seen_groups else 0
+        tokens += length - 1 - start
+        attended_pairs += (length**2 - start**2) // 2
+        if group is not None:
+            seen_groups.add(group)
+    matrices = tokens * model.active_parameters
+    attention = model.layers * 2 * attended_pairs * model.heads * model.head_size
+    head = int(batch.trained_lengths.sum()) * model.vocab_size * model.hidden_size
+    return 2.0 * (matrices + attention + head)

@@ -2,15 +2,12 @@
 
 import math
 import time
-from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from typing import Protocol
+from typing import Any
 
-from nemo_rl_lite.data.prepare import PreparedData
+from nemo_rl_lite.algorithms.base import Algorithm
 from nemo_rl_lite.driver.checkpoint_manager import CheckpointManager, Progress
-from nemo_rl_lite.driver.dataloader import DataLoader
 from nemo_rl_lite.driver.pace import Pace
-from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.step_metrics import StepMetrics
 from nemo_rl_lite.driver.stop_requests import StopRequests
 from nemo_rl_lite.driver.tracking.console import say, warn
@@ -22,17 +19,8 @@ PATIENCE_SECONDS, AFTER_A_LOSS_SECONDS = 30, 1
 """After a worker's error, the wait for a checkpoint that has stopped growing. Without that worker, it seldom will."""
 
 
-class Algorithm(Protocol):
-    policy: Policy
-    data: PreparedData
-    batches: DataLoader
-
-    def step(self, step: int, learning_rate: float, outcome: StepMetrics) -> None: ...
-    def validate(self, step: int, rows: Sequence[int], outcome: StepMetrics) -> None: ...
-
-
 def train(
-    algorithm: Algorithm, progress: Progress, log: RunLogger, checkpoints: CheckpointManager, stop: StopRequests
+    algorithm: Algorithm[Any], progress: Progress, log: RunLogger, checkpoints: CheckpointManager, stop: StopRequests
 ) -> Progress:
     """Returns after the last step, which it leaves to the caller to save."""
     loop = _Loop(algorithm, progress, log, checkpoints, stop)
@@ -49,7 +37,7 @@ def train(
 class _Loop:
     def __init__(
         self,
-        algorithm: Algorithm,
+        algorithm: Algorithm[Any],
         progress: Progress,
         log: RunLogger,
         checkpoints: CheckpointManager,
@@ -57,29 +45,29 @@ class _Loop:
     ) -> None:
         self.algorithm, self.progress, self.log = algorithm, progress, log
         self.checkpoints, self.stop = checkpoints, stop
-        self.policy, self.batches, self.settings = algorithm.policy, algorithm.batches, algorithm.policy.plan.settings
+        self.policy, self.loader, self.settings = algorithm.policy, algorithm.loader, algorithm.policy.plan.settings
         validation = algorithm.data.validation
         self.validation_rows = validation.first(self.settings.loop.max_val_samples) if validation else ()
         self.pace = Pace(self.policy.plan, len(self.validation_rows))
-        self.updates = self.policy.updates
+        self.updates = self.policy.training.updates
         """The policy's, when `progress` was reached."""
 
     def run(self) -> None:
-        saving, batches = self.settings.checkpointing, self.batches
-        batches.taken = self.progress.batches_taken
+        saving, loader = self.settings.checkpointing, self.loader
+        loader.taken = self.progress.batches_taken
         if self.progress.step == 0 and self.settings.loop.val_at_start:
-            self._validate_and_log(0, StepMetrics())
-        while not batches.ends_with(self.progress.step):
+            self._validate_and_log(0, StepMetrics(self.policy.plan.model))
+        while not loader.ends_with(self.progress.step):
             self._take_step(step := self.progress.step + 1)
             _check(self.progress, saving.metric_name)
-            if batches.ends_with(step):
+            if loader.ends_with(step):
                 return
             reason = self._reason_to_stop(step)
             if saving.enabled and (reason or step % saving.save_period == 0):
                 self.checkpoints.save(self.policy, self.progress)
             self.checkpoints.finalize_pending_save(self.policy, wait=bool(reason))
             if reason:
-                stopped = f"Stopped after step {step} of {batches.steps}, {reason}."
+                stopped = f"Stopped after step {step} of {loader.steps}, {reason}."
                 if saving.enabled:
                     raise Saved(f"{stopped} The same command goes on from there.")
                 raise Stopped(f"{stopped} Checkpointing is off.")
@@ -87,11 +75,11 @@ class _Loop:
     def rescue(self, error: BaseException) -> None:
         """Nothing is pruned here: the newest weights may be what went wrong."""
         checkpoints, policy = self.checkpoints, self.policy
-        if policy.is_sound:
+        if policy.workers.is_sound:
             with suppress(RunError):  # the save below takes its place
                 checkpoints.finalize_pending_save(policy, wait=True, prunes=False)
         is_unsaved = self.settings.checkpointing.enabled and self.progress.step > checkpoints.newest_step
-        if is_unsaved and policy.is_sound and policy.updates == self.updates:
+        if is_unsaved and policy.workers.is_sound and policy.training.updates == self.updates:
             try:
                 checkpoints.save(policy, self.progress)
                 checkpoints.finalize_pending_save(policy, wait=True, prunes=False)
@@ -108,35 +96,37 @@ class _Loop:
         return self.stop.reason(needed)
 
     def _take_step(self, step: int) -> None:
-        rate = self.batches.learning_rate(step)
+        rate = self.loader.learning_rate(step)
         profile = self.log.folder / "profiles" / f"step_{step}.json"
-        with self.policy.profiled(profile) if step in self.settings.logger.profile_steps else nullcontext():
-            outcome = StepMetrics({"train/lr": rate})
-            self.algorithm.step(step, rate, outcome)
-            outcome.close(self.policy)
-        skipped = 0 if math.isfinite(outcome.metrics["train/grad_norm"]) else self.progress.skipped_in_a_row + 1
-        self.progress, self.updates = Progress(step, self.batches.taken, skipped, outcome.metrics), self.policy.updates
-        self.pace.longest_step = max(self.pace.longest_step, outcome.metrics["time/step"])
+        with self.policy.training.profiled(profile) if step in self.settings.logger.profile_steps else nullcontext():
+            metrics = StepMetrics(self.policy.plan.model)
+            metrics.values["train/lr"] = rate
+            self.algorithm.step(step, rate, metrics)
+            metrics.close(self.policy.training.peak_flops)
+        skipped = 0 if math.isfinite(metrics.values["train/grad_norm"]) else self.progress.skipped_in_a_row + 1
+        self.progress, self.updates = (
+            Progress(step, self.loader.taken, skipped, metrics.values),
+            self.policy.training.updates,
+        )
+        self.pace.longest_step = max(self.pace.longest_step, metrics.values["time/step"])
         if self._validates(step):
-            self._validate_and_log(step, outcome)
+            self._validate_and_log(step, metrics)
         else:
-            self.log.step(step, outcome.metrics, outcome.samples)
+            self.log.step(step, metrics.values, metrics.samples)
 
-    def _validate_and_log(self, step: int, outcome: StepMetrics) -> None:
+    def _validate_and_log(self, step: int, metrics: StepMetrics) -> None:
         started = time.perf_counter()
         try:
-            self.algorithm.validate(step, self.validation_rows, outcome)
+            self.algorithm.validate(step, self.validation_rows, metrics)
         finally:
-            if outcome.metrics:  # the step is finished, even if its validation failed
-                self.log.step(step, outcome.metrics, outcome.samples)
+            if metrics.values:  # the step is finished, even if its validation failed
+                self.log.step(step, metrics.values, metrics.samples)
         self.pace.longest_validation = max(self.pace.longest_validation or 0, time.perf_counter() - started)
 
     def _validates(self, step: int) -> bool:
         loop = self.settings.loop
         is_due = loop.val_period > 0 and step % loop.val_period == 0
-        return bool(self.validation_rows) and (
-            is_due or (self.batches.ends_with(step) and loop.val_at_end is not False)
-        )
+        return bool(self.validation_rows) and (is_due or (self.loader.ends_with(step) and loop.val_at_end is not False))
 
 
 def _check(progress: Progress, metric_name: str | None) -> None:

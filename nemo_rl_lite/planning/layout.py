@@ -49,6 +49,23 @@ class Layout:
     def world_size(self) -> int:
         return self.stage_size * self.pp
 
+    @property
+    def replicas(self) -> int:
+        """The copies of the model that sample on their own. CP ranks share sequences only in training."""
+        return self.dp * self.cp
+
+    def ranks_of_replica(self, replica: int) -> list[int]:
+        return self._ranks_of_every_stage(replica * self.tp, self.tp)
+
+    def ranks_of_dp(self, dp_rank: int) -> list[int]:
+        """Returns the ranks that train on one shard of a batch, with the last stage's first."""
+        peers = self.tp * self.cp
+        return self._ranks_of_every_stage(dp_rank * peers, peers)
+
+    def _ranks_of_every_stage(self, first: int, count: int) -> list[int]:
+        stages = reversed(range(self.pp))
+        return [stage * self.stage_size + first + offset for stage in stages for offset in range(count)]
+
     def stages(self, layers: int) -> list[range]:
         """Layers that are left over go to the middle, since the ends hold the embedding and the head."""
         longer = [*range(1, self.pp - 1), 0][: layers % self.pp]

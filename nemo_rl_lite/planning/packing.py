@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_rl_lite.planning.layout import Padding, round_up
+from nemo_rl_lite.protocol.batch import SampleShape
 from nemo_rl_lite.protocol.types import Sample
 
 NO_TARGET = -1
@@ -61,7 +62,7 @@ class Microbatch:
     """Those to replay, as [tokens, layers with experts, top k]."""
 
 
-def group_by_prompt(samples: Sequence[Sample]) -> list[list[int]]:
+def group_by_prompt(samples: Sequence[Sample | SampleShape]) -> list[list[int]]:
     """The samples' indices, with each group's together."""
     members: dict[object, list[int]] = {}
     for index, sample in enumerate(samples):
@@ -88,10 +89,10 @@ def to_segments(samples: Sequence[Sample]) -> list[Segment]:
     return segments
 
 
-def segment_lengths(group: Sequence[Sample], padding: Padding) -> list[int]:
+def segment_lengths(group: Sequence[Sample | SampleShape], padding: Padding) -> list[int]:
     """The padded lengths of one family's shared prompt, which may be empty, and of its samples' own segments."""
     shared = group[0].prompt_length - 1 if len(group) > 1 else 0
-    lengths = [len(sample.tokens) - 1 - shared for sample in group]
+    lengths = [sample.length - 1 - shared for sample in group]
     return [round_up(length, padding.divisor) for length in [shared, *lengths]]
 
 

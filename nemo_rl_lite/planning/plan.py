@@ -74,7 +74,7 @@ class Plan:
 
     @property
     def keeps_reference(self) -> bool:
-        return self.settings.algorithm == "grpo" and self.settings.loss_fn.reference_policy_kl_penalty > 0
+        return self.settings.algorithm_class.needs_reference_model(self.settings)
 
     @property
     def frees_gradients(self) -> bool:

@@ -13,7 +13,7 @@ from nemo_rl_lite.preflight.host_checks import check_place
 from nemo_rl_lite.preflight.schema import parse_settings
 
 DEFAULT_MAX_LENGTH = 2048
-DEFAULT_SFT_BATCH = 32
+DEFAULT_BATCH_SIZE = 32
 
 
 def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = True) -> Plan:
@@ -32,7 +32,7 @@ def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = T
 
     policy, fp8 = settings.policy, settings.policy.megatron_cfg.fp8_cfg
     layout = rules.layout_of(settings, hardware.workers_per_node * settings.cluster.num_nodes)
-    samples = settings.grpo.num_prompts_per_step * settings.grpo.num_generations_per_prompt
+    default_batch_size = settings.rollout.samples_per_step if settings.rollout else DEFAULT_BATCH_SIZE
     plan = Plan(
         settings=settings,
         model_name=settings.policy.model_name,
@@ -46,7 +46,7 @@ def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = T
             layout, policy.make_sequence_length_divisible_by, fp8.fp8_recipe if fp8.enabled else None
         ),
         max_length=policy.max_total_sequence_length or min(DEFAULT_MAX_LENGTH, model.max_length),
-        batch_size=policy.train_global_batch_size or (DEFAULT_SFT_BATCH if settings.algorithm == "sft" else samples),
+        batch_size=policy.train_global_batch_size or default_batch_size,
         microbatch_tokens=0,
         kv_cache_tokens=0,
         trains=trains,

@@ -123,7 +123,7 @@ def _may_fit(plan: Plan, room: float) -> bool:
     for stage in stages_of(plan):
         if stage.state() > room or (plan.trains and sum(stage.training().values()) > room):
             return False
-        if plan.settings.algorithm != "sft" and sum(stage.sampling().values()) > room:
+        if plan.settings.rollout and sum(stage.sampling().values()) > room:
             return False
     return True
 

@@ -29,7 +29,7 @@ def training_bytes(plan: Plan) -> dict[str, int]:
 
 
 def sampling_bytes(plan: Plan) -> dict[str, int]:
-    return {} if plan.settings.algorithm == "sft" else max((stage.sampling() for stage in stages_of(plan)), key=_sum)
+    return max((stage.sampling() for stage in stages_of(plan)), key=_sum) if plan.settings.rollout else {}
 
 
 def peak_bytes(plan: Plan) -> int:
@@ -54,7 +54,7 @@ def with_sizes(plan: Plan) -> Plan:
         while budget > plan.longest_row_tokens and _total(replace(plan, microbatch_tokens=budget), "training") > usable:
             budget = budget * 7 // 8
     plan = replace(plan, microbatch_tokens=max(1, budget // multiple) * multiple)
-    if plan.settings.algorithm == "sft":
+    if not plan.settings.rollout:
         return plan
     room = min(int(usable - _sum(stage.sampling())) // stage.cache_token for stage in stages_of(plan))
     cache = policy.generation.kv_cache_tokens or max(least_cache_tokens(plan), min(room, _wanted_cache_tokens(plan)))
@@ -116,9 +116,11 @@ def _sum(parts: dict[str, int]) -> int:
 
 def _wanted_cache_tokens(plan: Plan) -> int:
     """Enough for all of a step's rows at full length."""
-    grpo, rows = plan.settings.grpo, max(LEAST_ROWS, sampled_rows(plan))
-    own = plan.max_new_tokens if grpo.max_rollout_turns == 1 else plan.max_length
-    prompts = rows // grpo.num_generations_per_prompt + 1
+    rollout = plan.settings.rollout
+    assert rollout
+    rows = max(LEAST_ROWS, sampled_rows(plan))
+    own = plan.max_new_tokens if rollout.max_rollout_turns == 1 else plan.max_length
+    prompts = rows // rollout.num_generations_per_prompt + 1
     return PAGE_TOKENS * (
         1 + prompts * pages_for(plan.max_length) + rows * (pages_for(own + plan.decode_steps_per_sync) + 2)
     )

@@ -8,8 +8,9 @@ from nemo_rl_lite.planning.plan import Plan
 
 def sampled_rows(plan: Plan) -> int:
     """At once, on one worker."""
-    grpo, replicas = plan.settings.grpo, plan.layout.dp * plan.layout.cp
-    return min(plan.decode_rows, -(-grpo.num_prompts_per_step * grpo.num_generations_per_prompt // replicas))
+    rollout = plan.settings.rollout
+    assert rollout
+    return min(plan.decode_rows, -(-rollout.samples_per_step // plan.layout.replicas))
 
 
 def stages_of(plan: Plan) -> list["Stage"]:

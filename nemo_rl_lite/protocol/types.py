@@ -1,8 +1,8 @@
-"""What travels between the driver and the workers."""
+"""Samples, requests, completions and updates: the values that the driver and the workers exchange."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
@@ -10,7 +10,6 @@ import numpy as np
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -18,9 +17,9 @@ class Routing:
     """The experts that the sampler chose, as [tokens, layers with experts, top k]. A sample's last token has none."""
 
     prompt: np.ndarray
-    """Of the prompt less its last token. A group's samples share this array."""
+    """The experts of the prompt less its last token. A group's samples share this array."""
     completion: np.ndarray
-    """Of the tokens after those."""
+    """The experts of the tokens after those."""
 
     def from_token(self, start: int) -> np.ndarray:
         return np.concatenate([self.prompt[start:], self.completion[max(0, start - len(self.prompt)) :]])
@@ -53,12 +52,18 @@ class Sample:
             raise ValueError("A sample's routing must have one entry for each token but the last.")
 
     @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    @property
     def trained_tokens(self) -> int:
         return int(self.mask.sum())
 
     def with_values(self, **values: np.ndarray | float) -> Self:
-        """A copy with more values. A number stands for every token."""
-        arrays = {name: np.full(len(self.tokens), value, np.float32) for name, value in values.items()}
+        """Returns a copy with more values. A number stands for every token."""
+        arrays = {}
+        for name, value in values.items():
+            arrays[name] = np.full((self.length, *np.shape(value)[1:]), value, np.float32)
         return replace(self, values={**self.values, **arrays})
 
 
@@ -102,12 +107,14 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
+    """The tokens that were sampled for one request, with their log-probs."""
+
     tokens: np.ndarray
     logprobs: np.ndarray
     stopped: bool
     """False if the length limit cut it off."""
-    routes: tuple[float, ...] = ()
-    """With experts, a mark of those that the sampler chose for each token, for `Sample.values["sampler_routes"]`."""
+    routes: Sequence[float] = ()
+    """With experts, a hash of those that the sampler chose for each token, for `Sample.values["sampler_routes"]`."""
     routing: Routing | None = None
     """With `policy.router_replay.enabled`: of the prompt, the history and these tokens, for `Sample.routing`."""
 
@@ -117,6 +124,7 @@ class Update:
     """What one optimizer step reports."""
 
     figures: dict[str, float]
+    """Also known as `metrics`: the `loss`, and the mean over trained tokens of each metric that the loss returned."""
     grad_norm: float
     """Before clipping. If it is not finite, the update was skipped on all ranks."""
     optimizer_seconds: float
@@ -124,13 +132,6 @@ class Update:
     expert_imbalance: float = 0.0
     """The busiest expert's tokens over the mean, averaged over layers. 0 for a model without experts."""
 
-
-type Loss = Callable[[Tensor, Mapping[str, Tensor]], tuple[Tensor, Mapping[str, Tensor]]]
-"""Takes the log-probs of a microbatch's trained tokens, and those tokens' `Sample.values`.
-
-Returns the loss of each token and any figures to log, also for each token. Both are summed over all microbatches
-and ranks and then divided once, by a count for the whole batch, so that no layout changes the result.
-
-`values["sample"]` numbers each token's sample within the microbatch, from 0. If a token's loss depends on no other
-token, set the attribute `tokenwise = True` on the function: that saves one pass over the logits.
-"""
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.figures

@@ -179,6 +179,6 @@ def _verify(reference: str, given: str) -> bool | None:
 
 @cache
 def _helper_process() -> Any:
-    from nemo_rl_lite.driver.rollout.reward_processes import start_pool
+    from nemo_rl_lite.rewards.processes import start_pool
 
     return start_pool(1)

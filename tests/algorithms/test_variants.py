@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from nemo_rl_lite.algorithms.advantages import group_advantages, overlong_penalty
+from nemo_rl_lite.algorithms.ppo_loss import LossFnConfig, PpoLoss, loss_weights
 from nemo_rl_lite.config.compose import Composer
-from nemo_rl_lite.config.settings import LossFnConfig, Settings, leaves
+from nemo_rl_lite.config.settings import Settings, leaves
 from nemo_rl_lite.errors import RunError
-from nemo_rl_lite.protocol.losses import PolicyLoss, loss_weights
 from tests.jobs import GRPO, assert_same_run
 
 LENGTHS, LONGEST = np.array([7, 1, 12, 4, 9, 12]), 12
@@ -101,8 +101,7 @@ def test_loss_and_gradient_match_trl(overrides, drift):
     }
     given |= {name: value[:, None].expand(mask.shape) for name, value in by_sample.items()}
     ours = (
-        PolicyLoss(settings)(logprobs[mask], {name: value[mask] for name, value in given.items()})[0].sum()
-        / denominator
+        PpoLoss(settings)(logprobs[mask], {name: value[mask] for name, value in given.items()})[0].sum() / denominator
     )
     theirs = trl_loss(logprobs, given, mask, **IN_TRL[overrides])
     gradients = [torch.autograd.grad(loss, logprobs)[0] for loss in (ours, theirs)]
@@ -127,7 +126,7 @@ def test_the_overlong_penalty_is_trl_s():
 @pytest.mark.parametrize(("on_policy", "slope"), [(False, 0.3), (True, 0.222)])
 def test_g13_the_kl_gradient_is_the_one_that_the_docs_name(on_policy, slope):
     logits, reference = torch.tensor([0.8, 0.2]).log().requires_grad_(), torch.tensor([0.5, 0.5]).log()
-    loss = PolicyLoss(LossFnConfig(reference_policy_kl_penalty=1, use_on_policy_kl_approximation=on_policy))
+    loss = PpoLoss(LossFnConfig(reference_policy_kl_penalty=1, use_on_policy_kl_approximation=on_policy))
     values = {"advantages": torch.zeros(2), "weights": logits.detach().exp(), "reference_logprobs": reference}
     loss(logits.log_softmax(0), values | {"sampler_logprobs": reference})[0].sum().backward()
     assert logits.grad[0].item() == pytest.approx(slope, abs=1e-3)

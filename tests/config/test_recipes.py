@@ -10,7 +10,7 @@ from nemo_rl_lite.cli import main
 from nemo_rl_lite.config.compose import Composer
 from tests.shapes import save_shape
 
-RECIPES = Composer().choices("recipe")
+RECIPES = Composer().files("recipe")
 
 
 @pytest.fixture

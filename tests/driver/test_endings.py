@@ -13,6 +13,7 @@ from nemo_rl_lite.driver.checkpoint_manager import read_state
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.run_directory import RunDirectory
 from nemo_rl_lite.driver.stop_requests import StopRequests
+from nemo_rl_lite.driver.train_client import TrainClient
 from nemo_rl_lite.errors import RunError, Saved, Stopped, WorkerError
 from nemo_rl_lite.storage import checksums
 from tests.data.fixtures import write_jsonl
@@ -52,7 +53,7 @@ def slow_sealing(worker):
 
 def test_w2_the_last_checkpoint_is_whole_before_the_export_begins(job, unbroken, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RunError, match="It failed"):
-        before_call(patch, Policy, "start_saving", 1, lambda policy: policy.workers.apply(slow_sealing))
+        before_call(patch, TrainClient, "start_saving", 1, lambda policy: policy.workers.apply(slow_sealing))
         patch.setattr(Policy, "export_hf", fail)
         job.run(FOUR_STEPS)
     assert job.checkpoints() == ["step_4"]
@@ -63,7 +64,7 @@ def test_the_model_is_exported_even_if_the_last_checkpoint_cannot_be_written(job
     def cannot_seal(worker):
         checksums.write_checksums = lambda *_: open("/dev/full", "wb", buffering=0).write(b"0")  # noqa: SIM115
 
-    before_call(monkeypatch, Policy, "start_saving", 1, lambda policy: policy.workers.apply(cannot_seal))
+    before_call(monkeypatch, TrainClient, "start_saving", 1, lambda policy: policy.workers.apply(cannot_seal))
     with pytest.raises(RunError, match=r"(?s)No space left.*but the model is in"):
         job.run(FOUR_STEPS, workers=2)
     assert_same_run(job, unbroken)
@@ -79,7 +80,7 @@ def test_a_failed_validation_costs_neither_its_step_nor_that_step_s_line(job, ro
 
 def test_a_lone_worker_that_raises_before_its_update_still_saves(job, unbroken, monkeypatch):
     def out_of_memory(worker):
-        worker.trainer.backward = fail
+        worker.backend.trainer.backward = fail
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="It failed"):
         before_call(patch, Policy, "train_step", 3, lambda policy: policy.workers.apply(out_of_memory))
@@ -90,7 +91,7 @@ def test_a_lone_worker_that_raises_before_its_update_still_saves(job, unbroken, 
 
 def test_weights_from_within_an_update_are_never_saved(job, monkeypatch, capsys):
     def fails_halfway(worker):
-        worker.optimizer.megatron.step_with_ready_grads = fail
+        worker.backend.optimizer.megatron.step_with_ready_grads = fail
 
     before_call(monkeypatch, Policy, "train_step", 2, lambda policy: policy.workers.apply(fails_halfway))
     with pytest.raises(RunError, match="It failed"):
@@ -107,9 +108,9 @@ def test_weights_from_between_a_step_s_updates_are_never_saved(job, monkeypatch)
 
 def test_a_save_that_is_under_way_when_a_worker_raises_is_waited_for(job, monkeypatch):
     def raises(worker):
-        worker.trainer.backward = lambda *_: 1 / 0
+        worker.backend.trainer.backward = lambda *_: 1 / 0
 
-    before_call(monkeypatch, Policy, "start_saving", 1, lambda policy: policy.workers.apply(slow_sealing))
+    before_call(monkeypatch, TrainClient, "start_saving", 1, lambda policy: policy.workers.apply(slow_sealing))
     before_call(monkeypatch, Policy, "train_step", 3, lambda policy: policy.workers.apply(raises))
     with pytest.raises(WorkerError, match="ZeroDivisionError"):
         job.run(FOUR_STEPS, {"checkpointing.save_period": 2}, workers=2)

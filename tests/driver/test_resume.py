@@ -18,6 +18,7 @@ from nemo_rl_lite.data.prepare import prepare
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.run_directory import RunDirectory
 from nemo_rl_lite.driver.tracking.log import RunLogger
+from nemo_rl_lite.driver.train_client import TrainClient
 from nemo_rl_lite.errors import RunError, Saved, UserError, WorkerError
 from nemo_rl_lite.storage import checksums
 from tests.data.fixtures import text_of
@@ -91,7 +92,7 @@ def test_r2_another_run_is_refused_with_what_changed(job, name, models, tmp_path
 
 @both
 def test_r3_a_kill_during_a_save_leaves_the_old_checkpoint(job, unbroken, name, monkeypatch):
-    run, real = RUNS[name] | EVERY_STEP | {"checkpointing.keep_top_k": 1}, Policy.start_saving
+    run, real = RUNS[name] | EVERY_STEP | {"checkpointing.keep_top_k": 1}, TrainClient.start_saving
 
     def die_before_sealing(worker):
         checksums.write_checksums = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
@@ -102,7 +103,7 @@ def test_r3_a_kill_during_a_save_leaves_the_old_checkpoint(job, unbroken, name, 
         real(policy, draft, final)
 
     with monkeypatch.context() as patch, pytest.raises(WorkerError):
-        patch.setattr(Policy, "start_saving", start_saving)
+        patch.setattr(TrainClient, "start_saving", start_saving)
         job.run(run)
     assert job.checkpoints() == ["step_2"]
     assert_same_run(job.run(run), unbroken[name], tolerance=0)
@@ -166,14 +167,14 @@ def test_the_ranks_share_the_checksums_of_a_resume_and_the_driver_reads_no_shard
 
 
 def test_a_write_that_fails_names_its_file_and_loses_nothing_older(job, monkeypatch):
-    real = Policy.start_saving
+    real = TrainClient.start_saving
 
     def start_saving(policy, draft, final):
         if final.name == "step_2":
             policy.workers.apply(lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16)))
         real(policy, draft, final)
 
-    monkeypatch.setattr(Policy, "start_saving", start_saving)
+    monkeypatch.setattr(TrainClient, "start_saving", start_saving)
     with pytest.raises(RunError, match=r"^Could not write .*step_2.*distcp"):
         job.run(RUNS["sft"], EVERY_STEP, {"checkpointing.keep_top_k": 1})
     assert job.checkpoints() == ["step_1"]

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from nemo_rl_lite.data.prepare import prepare
+from nemo_rl_lite.driver.generation_client import GenerationClient
 from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.driver.train_client import TrainClient
 from nemo_rl_lite.errors import SettingsError
 from nemo_rl_lite.protocol.types import Completion
 from tests.data.fixtures import assistant, user, write_jsonl
@@ -25,10 +27,14 @@ def one_rank(model, rows, tmp_path_factory):
 
 @pytest.fixture
 def trained_samples(monkeypatch):
-    seen, real = [], Policy.train_step
-    monkeypatch.setattr(
-        Policy, "train_step", lambda self, samples, *rest: seen.extend(samples) or real(self, samples, *rest)
-    )
+    seen = []
+    real = TrainClient.train_step
+
+    def train_step(client, placed, *rest):
+        seen.extend(placed.batch.to_samples())
+        return real(client, placed, *rest)
+
+    monkeypatch.setattr(TrainClient, "train_step", train_step)
     return seen
 
 
@@ -54,7 +60,7 @@ def test_a_run_writes_what_the_contract_names(one_rank):
 
 
 def test_a_grpo_step_is_the_policy_gradient_that_hugging_face_computes(job, trained_samples, monkeypatch):
-    monkeypatch.setattr(Policy, "logprobs", lambda *_: pytest.fail("One update needs no pass for old log-probs."))
+    monkeypatch.setattr(Policy, "store_logprobs", lambda *_: pytest.fail("One update needs no pass for old log-probs."))
     job.run(GRPO, {"grpo.max_num_steps": 1, f"{MEGATRON}.optimizer.weight_decay": 0, "policy.max_grad_norm": None})
     oracle, vocab = load_hf(job.model), prepare(job.plan(GRPO)).tokenizer.vocab_size
     for sample in trained_samples:
@@ -121,7 +127,7 @@ def test_g4_g5_only_sampled_tokens_are_trained_and_exactly_as_sampled(job, tmp_p
     letters = [backend.token_to_id(letter) for letter in "weather"]
     assert len(backend.encode("weather", add_special_tokens=False).ids) < len(letters)
     completion = Completion(np.array(letters), np.zeros(7, np.float32), False)
-    monkeypatch.setattr(Policy, "sample", lambda self, requests, **_: [completion] * len(requests))
+    monkeypatch.setattr(GenerationClient, "sample", lambda self, requests, *_: [completion] * len(requests))
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": [user("a"), assistant("b"), user("c")]}])
     job.run(GRPO, {"data.train.data_path": str(rows)}, kl=0.1)
     assert {tuple(sample.tokens[sample.mask]) for sample in trained_samples} == {tuple(letters)}

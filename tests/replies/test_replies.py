@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.data.cache import Cache
@@ -11,7 +12,7 @@ from nemo_rl_lite.data.completions import CompletionReader
 from nemo_rl_lite.data.encoder import Encoder
 from nemo_rl_lite.data.row import Row
 from nemo_rl_lite.data.tokenizer import load_tokenizer
-from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.driver.generation_client import GenerationClient
 from nemo_rl_lite.protocol.types import Completion
 from nemo_rl_lite.replies import Reply, parse
 from tests.data.fixtures import TEMPLATE, assistant, save_model, user, write_jsonl
@@ -87,13 +88,14 @@ def scripted(tmp_path, monkeypatch):
         model = save_tiny_model("qwen2", tmp_path / "model")
         save_model(model, template=template, text="", tokens=tokens)
         script = iter(turns)
+        tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
 
-        def sample(policy, requests, stops=None, continues=False):
-            said = np.array(policy.tokenizer.backend.encode(next(script), add_special_tokens=False).ids)
-            assert said[-1] in policy.stops.token_ids
+        def sample(client, requests, sampling, stops, continues):
+            said = np.array(tokenizer.encode(next(script), add_special_tokens=False).ids)
+            assert said[-1] in stops.token_ids
             return [Completion(said, np.zeros(len(said), np.float32), True) for _ in requests]
 
-        monkeypatch.setattr(Policy, "sample", sample)
+        monkeypatch.setattr(GenerationClient, "sample", sample)
         rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": "Half of 18?", "answer": 9.0}])
         sizes = {"grpo.max_num_steps": 1, "grpo.num_prompts_per_step": 1, "policy.generation.max_new_tokens": 2048}
         rewards = {"env.rewards": ["format", "exact_match", "math"]}

@@ -8,8 +8,8 @@ import pytest
 
 from nemo_rl_lite.config.settings import EnvConfig
 from nemo_rl_lite.data.prompt import Prompt
+from nemo_rl_lite.driver.rollout.episode import Episode, reward_arguments
 from nemo_rl_lite.driver.rollout.reward_pool import RewardPool, TrainerState
-from nemo_rl_lite.driver.rollout.runner import Episode, reward_arguments
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.protocol.types import Completion
 from nemo_rl_lite.rewards import exact_match_reward, format_reward, length_reward, math_reward
@@ -98,7 +98,7 @@ def test_completion_ids_hold_no_tool_output():
     episode.add_turn(Completion(np.array([2, 3]), np.zeros(2), True), "call")
     episode.add_results([{"name": "halve"}], ["1.5"], [7, 7])
     episode.add_turn(Completion(np.array([4]), np.zeros(1), True), "reply")
-    assert reward_arguments([episode])["completion_ids"] == [[2, 3, 4]]
+    assert [ids.tolist() for ids in reward_arguments([episode])["completion_ids"]] == [[2, 3, 4]]
 
 
 def test_tool_calls_are_found_and_the_model_reads_of_their_failures():

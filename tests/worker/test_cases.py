@@ -23,7 +23,7 @@ def test_p7_ranks_without_rows_still_take_part_and_each_row_counts_once(model, d
     samples = [row(2, 3, seed) for seed in range(3)]
     expected, loss = hf_step(model, samples)
     with policy_for(plan_for(model, {"policy.max_grad_norm": None}, workers=dp)) as policy:
-        assert policy.train_step(samples, NLL, 0).figures["loss"] == pytest.approx(loss, abs=1e-5)
+        assert policy.train_step(samples, NLL, 0).metrics["loss"] == pytest.approx(loss, abs=1e-5)
         torch.testing.assert_close(gradients(policy), hf_gradients(expected), atol=1e-5, rtol=1e-4)
 
 
@@ -34,7 +34,7 @@ def test_l1_the_loss_is_a_mean_over_tokens(model, layout):
 
     samples = [row(12, 1).with_values(loss=4), row(3, 9).with_values(loss=1)]
     with policy_for(plan_for(model, layout, {"policy.max_grad_norm": None})) as policy:
-        assert policy.train_step(samples, given, 0).figures["loss"] == pytest.approx(1.3)
+        assert policy.train_step(samples, given, 0).metrics["loss"] == pytest.approx(1.3)
         torch.testing.assert_close(gradients(policy), hf_gradients(hf_step(model, samples)[0]), atol=1e-5, rtol=1e-4)
 
 
@@ -45,13 +45,13 @@ def test_l2_cp_ranks_without_targets_and_a_nan_at_a_pad_change_nothing(models):
         def spoil(module, inputs, hidden):
             return hidden.index_fill(0, torch.tensor([7]), torch.nan) if worker.rank == 0 else hidden
 
-        worker.model.decoder.register_forward_hook(spoil)
+        worker.backend.model.decoder.register_forward_hook(spoil)
 
     samples = [row(30, 2)]
     expected, loss = hf_step(models("llama"), samples)
     with policy_for(plan_for(models("llama"), {"policy.max_grad_norm": None}, cp=4)) as policy:
         policy.workers.apply(plant)
-        assert policy.train_step(samples, NLL, 0).figures["loss"] == pytest.approx(loss, abs=1e-5)
+        assert policy.train_step(samples, NLL, 0).metrics["loss"] == pytest.approx(loss, abs=1e-5)
         torch.testing.assert_close(gradients(policy), hf_gradients(expected), atol=1e-5, rtol=1e-4)
 
 
@@ -95,7 +95,7 @@ def test_l7_an_overlapped_gather_gives_the_same_weights(models, family, tmp_path
     for overlap in (False, True):
         setting = {f"{MEGATRON}.distributed_data_parallel_config.overlap_param_gather": overlap}
         with policy_for(plan_for(models(family), setting, workers=2)) as policy:
-            losses = [policy.train_step(random_samples(), NLL, 0.1).figures["loss"] for _ in range(2)]
+            losses = [policy.train_step(random_samples(), NLL, 0.1).metrics["loss"] for _ in range(2)]
             completions = policy.sample([Request(0, np.arange(5), 8, seed) for seed in range(4)])
             policy.train_step(random_samples(), NLL, 0.1)
             policy.export_hf(tmp_path / "hf")
@@ -121,9 +121,9 @@ def test_a_gradient_that_is_not_finite_on_one_rank_skips_the_update_on_all(model
 
 def saved_bytes(model, samples, cp):
     def watch(worker):
-        weights = {parameter.untyped_storage().data_ptr() for parameter in worker.model.parameters()}
+        weights = {parameter.untyped_storage().data_ptr() for parameter in worker.backend.model.parameters()}
         worker.saved = {}
-        for module in worker.model.modules():
+        for module in worker.backend.model.modules():
             module.gradient_accumulation_fusion = False  # it needs attributes, which these hooks drop
 
         def note(tensor):
@@ -148,7 +148,7 @@ def test_what_a_rank_saves_for_backward_falls_with_cp_and_holds_the_prompt_once(
 
 def test_gradients_and_the_kv_cache_take_turns_in_memory(model):
     def held(worker):
-        [buffer] = worker.optimizer.ddp.buffers
+        [buffer] = worker.backend.optimizer.ddp.buffers
         return buffer.grad_data.untyped_storage().nbytes() > 0, worker.sampler.cache.data.ndim > 1
 
     with policy_for(plan_for(model)) as policy:
@@ -167,12 +167,12 @@ def test_freeing_the_gradients_between_updates_changes_nothing(model):
             policy.workers.apply(between)
             return first, policy.train_step(random_samples(), NLL, 1e-2).grad_norm
 
-    assert norms(lambda worker: worker.optimizer.free_gradients()) == norms(lambda worker: None)
+    assert norms(lambda worker: worker.backend.optimizer.free_gradients()) == norms(lambda worker: None)
 
 
 def test_matrices_large_enough_for_onednn_match_hugging_face(models):
     expected, loss = hf_step(models("wide"), random_samples())
     for budget in (48, 256):  # few rows, and many
         with policy_for(plan_for(models("wide"), {"policy.max_grad_norm": None}, budget=budget)) as policy:
-            assert policy.train_step(random_samples(), NLL, 0).figures["loss"] == pytest.approx(loss, abs=1e-4)
+            assert policy.train_step(random_samples(), NLL, 0).metrics["loss"] == pytest.approx(loss, abs=1e-4)
             torch.testing.assert_close(gradients(policy), hf_gradients(expected), atol=1e-5, rtol=1e-4)

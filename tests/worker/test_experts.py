@@ -64,7 +64,9 @@ def test_the_load_is_hugging_face_s_and_padding_goes_to_no_expert(models):
 
     def watch(worker):
         worker.sent = []
-        worker.model.decoder.layers[1].mlp.experts.register_forward_hook(lambda _, x, __: worker.sent.append(len(x[0])))
+        worker.backend.model.decoder.layers[1].mlp.experts.register_forward_hook(
+            lambda _, x, __: worker.sent.append(len(x[0]))
+        )
 
     with policy_for(plan_for(models("qwen3_moe"), divisor=64, ep=2)) as policy:
         assert policy.train_step(samples, NLL, 0).expert_imbalance == pytest.approx(
@@ -77,7 +79,7 @@ def test_the_load_is_hugging_face_s_and_padding_goes_to_no_expert(models):
 
 def test_a_router_that_has_moved_since_sampling_shows_as_mismatch(models):
     def turn_routers(worker):
-        for name, parameter in worker.model.named_parameters():
+        for name, parameter in worker.backend.model.named_parameters():
             if "router" in name:
                 parameter.data.neg_()
 
@@ -88,7 +90,7 @@ def test_a_router_that_has_moved_since_sampling_shows_as_mismatch(models):
             for one, got in zip(as_samples(asked, completions), completions, strict=True)
         ]
         policy.workers.apply(turn_routers)
-        assert policy.train_step(samples, NLL, 0).figures["routing_mismatch"] > 0.8
+        assert policy.train_step(samples, NLL, 0).metrics["routing_mismatch"] > 0.8
 
 
 @pytest.mark.parametrize("changes", [{}, {"q_lora_rank": None, "rope_interleave": False, "v_head_dim": 20}], ids=str)

@@ -27,7 +27,7 @@ def test_transformer_engine_matches_hugging_face_in_bfloat16(models, layout, gro
     plan = plan_for(models("wide"), LAYOUTS[layout], {"policy.max_grad_norm": None}, device="cuda", workers=ranks)
     assert plan.transformer_engine
     with policy_for(plan) as policy:
-        assert policy.train_step(samples, NLL, 0).figures["loss"] == pytest.approx(loss, rel=2e-2)
+        assert policy.train_step(samples, NLL, 0).metrics["loss"] == pytest.approx(loss, rel=2e-2)
         ours = gradients(policy)
     for name, theirs in hf_gradients(expected).items():
         assert cosine_similarity(ours[name].flatten(), theirs.flatten(), dim=0) > 0.995, name
@@ -42,7 +42,7 @@ def test_grouped_experts_match_hugging_face_and_their_sampler(tmp_path, family):
     model, samples = save_tiny_model(family, tmp_path, **sizes, **latent), random_samples()
     expected, loss = hf_step(model, samples)
     with policy_for(plan_for(model, {"policy.max_grad_norm": None}, device="cuda", workers=1)) as policy:
-        assert policy.train_step(samples, NLL, 0).figures["loss"] == pytest.approx(loss, rel=2e-2)
+        assert policy.train_step(samples, NLL, 0).metrics["loss"] == pytest.approx(loss, rel=2e-2)
         ours, theirs, completions = gradients(policy), hf_gradients(expected), policy.sample(requests())
         rows = as_samples(requests(), completions)
         again = np.concatenate(

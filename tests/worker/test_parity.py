@@ -37,7 +37,7 @@ def test_loss_gradients_and_export_match(models, family, layout, tmp_path):
         update = policy.train_step(samples, NLL, 1e-2)
         torch.testing.assert_close(gradients(policy), hf_gradients(expected), atol=1e-5, rtol=1e-4)
         policy.export_hf(tmp_path / "hf")
-    assert update.figures["loss"] == pytest.approx(loss, abs=1e-4)
+    assert update.metrics["loss"] == pytest.approx(loss, abs=1e-4)
     assert update.grad_norm == pytest.approx(get_total_norm(hf_gradients(expected).values()).item(), rel=1e-4)
 
     decays = {one: 0.1 * (one.ndim > 1 and "bias" not in name) for name, one in expected.named_parameters()}

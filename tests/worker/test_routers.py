@@ -42,7 +42,7 @@ def test_the_balancing_loss_is_hugging_face_s_for_each_sample_and_layer(models, 
     (0.3 * balance - torch.cat([hf_logprobs(oracle, sample) for sample in samples]).mean()).backward()
     plan = plan_for(models("qwen3_moe"), layout, UNCLIPPED, {f"{MEGATRON}.moe_aux_loss_coeff": 0.3}, budget=64)
     with policy_for(plan) as policy:
-        assert policy.train_step(samples, NLL, 0).figures["moe_aux_loss"] == pytest.approx(balance.item() / 3, abs=1e-5)
+        assert policy.train_step(samples, NLL, 0).metrics["moe_aux_loss"] == pytest.approx(balance.item() / 3, abs=1e-5)
         torch.testing.assert_close(gradients(policy), hf_gradients(oracle), atol=1e-5, rtol=1e-4)
 
 
@@ -51,7 +51,7 @@ def test_replay_keeps_the_sampler_s_experts_after_the_choice_has_moved(models, l
     """DeepSeek's bias moves the choice and no weight, so with replay it changes no log-prob."""
 
     def turn_the_bias(worker):
-        for name, parameter in worker.model.named_parameters():
+        for name, parameter in worker.backend.model.named_parameters():
             if "correction_bias" in name:
                 parameter.data.mul_(-10)
 
@@ -91,7 +91,7 @@ def test_a_rank_that_holds_only_padding_sends_a_token_where_the_permutation_need
             return plain(*arguments, num_out_tokens=num_out_tokens, **options)
 
         token_dispatcher.permute = permute
-        for layer in worker.model.decoder.layers[1::2]:
+        for layer in worker.backend.model.decoder.layers[1::2]:
             layer.mlp.router.always_sends_a_token = True
 
     samples = random_samples(lone=[5], groups=())

@@ -9,77 +9,87 @@ from typing import Any
 import numpy as np
 
 from nemo_rl_lite.algorithms.advantages import has_signal
-from nemo_rl_lite.driver.rollout.runner import Episode, Rollouts
+from nemo_rl_lite.data.prompt import Prompt
+from nemo_rl_lite.driver.rollout.runner import Rollouts
 from nemo_rl_lite.replies import parse
 from nemo_rl_lite.rewards.text import text_of
 
+LOGGED_PER_GROUP = 4
+"""So that good and bad samples of one prompt stand side by side."""
 
-def rollout_metrics(batches: Sequence[Rollouts], prefix: str, is_mix: bool = False) -> dict[str, float]:
-    episodes = [episode for batch in batches for group in batch.groups for episode in group]
-    totals, lengths = np.concatenate([batch.scores.total for batch in batches]), [sum(one.sampled) for one in episodes]
+
+def rollout_metrics(sampled: Sequence[Rollouts], prefix: str, is_mix: bool) -> dict[str, float]:
+    transcripts = [transcript for rollouts in sampled for group in rollouts.groups for transcript in group]
+    rewards = np.concatenate([rollouts.rewards for rollouts in sampled])
+    lengths = np.concatenate([rollouts.batch.trained_lengths for rollouts in sampled]).tolist()
+    logprob_sum = sum(rollouts.batch.token_values["sampler_logprobs"].sum(dtype=float) for rollouts in sampled)
     metrics = {
-        "reward": _mean(totals),
+        "reward": _mean(rewards),
         "completion_length": fmean(lengths),
-        "truncated_share": fmean(episode.truncated for episode in episodes),
-        "entropy": -sum(sum(episode.logprobs) for episode in episodes) / sum(lengths),
-        "reward_failures": sum(batch.scores.failures for batch in batches),
-        "reward_retries": sum(batch.scores.retries for batch in batches),
-        "unscored_samples": int(np.isnan(totals).sum()),
+        "truncated_share": fmean(transcript.truncated for transcript in transcripts),
+        "entropy": -float(logprob_sum) / sum(lengths),
+        "reward_failures": sum(rollouts.scores.failures for rollouts in sampled),
+        "reward_retries": sum(rollouts.scores.retries for rollouts in sampled),
+        "unscored_samples": int(np.isnan(rewards).sum()),
     }
-    if totals.shape[1] > 1:
-        metrics["no_signal_share"] = fmean(not has_signal(group) for group in totals)
-    if batches[0].has_tools:
-        metrics["tool_calls"] = fmean(sum(turn["role"] == "tool" for turn in one.messages) for one in episodes)
-        metrics["tool_failures"] = sum(episode.failed_calls for episode in episodes)
-        metrics["tool_results_with_markers"] = sum(episode.results_with_markers for episode in episodes)
-    logged: dict[str, list[float]] = defaultdict(list)
-    for batch in batches:
-        for name, scores in batch.scores.by_name.items():
-            logged[f"rewards/{name}"] += scores.ravel().tolist()
-        for name, values in batch.scores.logged.items():
-            logged[f"logged/{name}"] += values
-    for episode, total, length in zip(episodes, totals.ravel(), lengths, strict=True):
-        if is_mix or episode.prompt.names_its_source:
-            logged[f"sources/{episode.prompt.source}/reward"].append(total)
-            logged[f"sources/{episode.prompt.source}/completion_length"].append(length)
-    metrics |= {name: _mean(np.array(values)) for name, values in logged.items()}
+    if rewards.shape[1] > 1:
+        metrics["no_signal_share"] = fmean(not has_signal(group) for group in rewards)
+    if sampled[0].has_tools:
+        results = [message for item in transcripts for message in item.messages if message["role"] == "tool"]
+        metrics["tool_calls"] = len(results) / len(transcripts)
+        metrics["tool_failures"] = sum(transcript.failed_calls for transcript in transcripts)
+        metrics["tool_results_with_markers"] = sum(transcript.results_with_markers for transcript in transcripts)
+
+    averaged: dict[str, list[float]] = defaultdict(list)
+    for rollouts in sampled:
+        for name, scores in rollouts.scores.by_name.items():
+            averaged[f"rewards/{name}"] += scores.ravel().tolist()
+        for name, values in rollouts.scores.logged.items():
+            averaged[f"logged/{name}"] += values
+    for transcript, reward, length in zip(transcripts, rewards.ravel(), lengths, strict=True):
+        source = reported_source(transcript.prompt, is_mix)
+        if source is not None:
+            averaged[f"sources/{source}/reward"].append(reward)
+            averaged[f"sources/{source}/completion_length"].append(length)
+    metrics |= {name: _mean(np.array(values)) for name, values in averaged.items()}
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
+def reported_source(prompt: Prompt, is_mix: bool) -> str | None:
+    """Returns the source under which a prompt's metrics are also given, if the data has several."""
+    return prompt.source if is_mix or prompt.names_its_source else None
+
+
 def sample_lines(
-    batch: Rollouts, count: int, split: str = "train", advantages: Mapping[int, np.ndarray] | None = None
+    rollouts: Rollouts, count: int, split: str, advantages: Mapping[int, np.ndarray] | None = None
 ) -> list[dict[str, Any]]:
-    """The first samples of the first groups, four of each, so that good and bad stand side by side.
-
-    `advantages` are those of the groups that were trained on, by their places in the batch.
-    """
-    places = sorted(np.ndindex(batch.scores.total.shape), key=lambda place: (place[1] // 4, place))[:count]
-    return [{"split": split} | _line(batch, group, at, (advantages or {}).get(group)) for group, at in places]
+    """Returns lines for `samples.jsonl`: the first samples of the first groups. `advantages` go by group index."""
+    places = sorted(np.ndindex(rollouts.rewards.shape), key=lambda place: (place[1] // LOGGED_PER_GROUP, place))
+    advantages = advantages or {}
+    return [{"split": split} | _line(rollouts, group, index, advantages.get(group)) for group, index in places[:count]]
 
 
-def _line(batch: Rollouts, group: int, at: int, advantages: np.ndarray | None) -> dict[str, Any]:
-    episode, scores = batch.groups[group][at], batch.scores
+def _line(rollouts: Rollouts, group: int, index: int, advantages: np.ndarray | None) -> dict[str, Any]:
+    transcript = rollouts.groups[group][index]
+    scores = rollouts.scores
     line = {
-        "source": episode.prompt.source,
-        "row": episode.prompt.row,
-        "prompt": episode.prompt.content,
-        "completion": episode.messages if batch.has_tools else episode.completion,
-        "answer": episode.prompt.columns.get("answer"),
-        "reward": scores.total[group, at],
-        "rewards": {name: of_one[group, at] for name, of_one in scores.by_name.items()},
-        "advantage": None if advantages is None else advantages[at],
+        "source": transcript.prompt.source,
+        "row": transcript.prompt.row,
+        "prompt": transcript.prompt.content,
+        "completion": transcript.messages if rollouts.has_tools else transcript.completion,
+        "answer": transcript.prompt.columns.get("answer"),
+        "reward": scores.total[group, index],
+        "rewards": {name: values[group, index] for name, values in scores.by_name.items()},
+        "advantage": None if advantages is None else advantages[index],
     }
-    if (group, at) in scores.errors:
-        line["error"] = scores.errors[group, at]
-    if extras := scores.extras.get((group, at)):
-        line["extras"] = extras
-    return line | _parsed(episode, batch)
-
-
-def _parsed(episode: Episode, batch: Rollouts) -> dict[str, Any]:
-    """The last turn as the rewards read it, if there is more to it than an answer."""
-    reply = parse(text_of(episode.messages), batch.tools)
-    return {"parsed": asdict(reply)} if reply.reasoning is not None or reply.tool_calls else {}
+    if (group, index) in scores.errors:
+        line["error"] = scores.errors[group, index]
+    if scores.extras.get((group, index)):
+        line["extras"] = scores.extras[group, index]
+    reply = parse(text_of(transcript.messages), rollouts.tool_schemas)
+    if reply.reasoning is not None or reply.tool_calls:  # there is more to the last turn than an answer
+        line["parsed"] = asdict(reply)
+    return line
 
 
 def _mean(values: np.ndarray) -> float:

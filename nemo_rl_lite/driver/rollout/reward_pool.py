@@ -16,10 +16,10 @@ import numpy as np
 
 from nemo_rl_lite.config.settings import EnvConfig
 from nemo_rl_lite.driver.rollout import user_calls
-from nemo_rl_lite.driver.rollout.reward_processes import start_pool
 from nemo_rl_lite.driver.rollout.reward_retries import Call, Caller
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.rewards import functions
+from nemo_rl_lite.rewards.processes import start_pool
 
 PATIENCE = 3
 """A reward ends the run when it fails on most samples of this many batches in a row, or on all of the first."""

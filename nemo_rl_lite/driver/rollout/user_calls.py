@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from nemo_rl_lite.rewards import functions
 from nemo_rl_lite.storage.plain import plain
 
@@ -36,8 +38,11 @@ def import_all(names: list[str]) -> None:
 def score(name: str, lists: dict[str, list[Any]], state: object) -> Returned:
     returned, reward, count = Returned(), functions.load(name), len(lists["completions"])
     hooks = {"log_metric": returned.log_metric, "log_extra": returned.log_extra, "trainer_state": state}
+    arguments = functions.accepted(reward, lists | hooks)
+    if "completion_ids" in arguments:  # they travel as arrays, and TRL's convention is lists
+        arguments["completion_ids"] = [np.asarray(ids).tolist() for ids in arguments["completion_ids"]]
     try:
-        result = _finished(reward(**functions.accepted(reward, lists | hooks)))
+        result = _finished(reward(**arguments))
         if isinstance(result, Iterable) and not isinstance(result, Mapping | Set | str | bytes):
             result = list(result)
     except BaseException:  # `sys.exit()` too

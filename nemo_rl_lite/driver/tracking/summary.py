@@ -63,10 +63,10 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
     layout, settings, padding = plan.layout, plan.settings, plan.padding
     kernels = _kernels(plan)
     batch = f"{plan.batch_size} rows"
-    if settings.algorithm != "sft":
-        batch = f"{settings.grpo.num_prompts_per_step} prompts x {settings.grpo.num_generations_per_prompt} samples"
-    is_dynamic = settings.algorithm != "sft" and settings.grpo.use_dynamic_sampling
-    up_to = "up to " if is_dynamic and facts["batch_limit"] else ""
+    rollout = settings.rollout
+    if rollout:
+        batch = f"{rollout.num_prompts_per_step} prompts x {rollout.num_generations_per_prompt} samples"
+    up_to = "up to " if rollout and rollout.batches_vary and facts["batch_limit"] else ""
     validation_rows, most = facts["validation_rows"], settings.loop.max_val_samples
     some = f"{most:,} of " if most and most < validation_rows else ""
     held_out = f", {some}{validation_rows:,} to validate" if validation_rows else ""
@@ -79,7 +79,7 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
         f"(limit {plan.max_length:,} tokens)"
         + "".join(
             f"\n{'':9}{line}"
-            for line in (*_source_lines(facts["sources"], settings.algorithm), *facts["tokenizer_notes"])
+            for line in (*_source_lines(facts["sources"], rollout is not None), *facts["tokenizer_notes"])
         ),
         "Steps": f"{settings.algorithm}, {up_to}{facts['steps']:,} x {batch}, "
         f"microbatches of {plan.microbatch_tokens:,} tokens",
@@ -112,8 +112,8 @@ def first_row(plan: Plan, data: PreparedData) -> Text:
     return shown
 
 
-def _source_lines(sources: dict[str, list[dict[str, Any]]], algorithm: str) -> Iterator[str]:
-    others = "not used" if algorithm == "sft" else "not used in the prompt, and given to the rewards"
+def _source_lines(sources: dict[str, list[dict[str, Any]]], has_rewards: bool) -> Iterator[str]:
+    others = "not used in the prompt, and given to the rewards" if has_rewards else "not used"
     for role, accounts in sources.items():
         for account in accounts:
             files = [Path(file) for file in account["files"]]
@@ -142,15 +142,15 @@ def _detail(parts: dict[str, int]) -> str:
 
 def _padding_share(plan: Plan, data: PreparedData) -> float:
     """Completions are taken at half their limit."""
-    rows = DataLoader(plan, len(data.train)).take()
-    if plan.settings.algorithm == "sft":
+    rows = DataLoader(plan, len(data.train)).next_batch()
+    if not plan.settings.rollout:
         samples = [data.train.sample(row) for row in rows]
     else:
         samples = []
         for group, prompt in enumerate(data.train.lengths[rows].tolist()):
             length = prompt + -(-min(plan.max_new_tokens, plan.max_length - prompt) // 2)
             sample = Sample(np.zeros(length, np.int8), np.arange(length) >= prompt, group, prompt)
-            samples += [sample] * plan.settings.grpo.num_generations_per_prompt
+            samples += [sample] * plan.settings.rollout.num_generations_per_prompt
     real = padded = 0
     for microbatches in assign_microbatches(samples, plan.padding, plan.microbatch_tokens, plan.layout.dp):
         for members in ([samples[index] for index in indices] for indices in microbatches):

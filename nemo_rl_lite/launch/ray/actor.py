@@ -16,6 +16,7 @@ from nemo_rl_lite.errors import RunError, UserError, WorkerError
 from nemo_rl_lite.launch.ray import compat
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.memory import what_to_lower
+from nemo_rl_lite.protocol.interfaces import Call
 
 BEAT_SECONDS = 2
 
@@ -65,8 +66,8 @@ class Actor:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         self.worker = self._guarded("start-up", Worker, self.plan, self.rank, rendezvous, model_folder)
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        return self._guarded(method, getattr(self.worker, method), *arguments)
+    def call(self, method: str, wants_result: bool, *args: Any, **kwargs: Any) -> Any:
+        return self._guarded(method, Call(method, args, kwargs, wants_result).run, self.worker)
 
     def _guarded(self, task: str, function: Any, *arguments: Any) -> Any:
         """Sends errors back as text: the driver would need to import torch to open some of them."""

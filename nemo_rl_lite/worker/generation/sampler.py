@@ -1,5 +1,6 @@
 """The sampling loop of one TP group: schedule, compute new prompts, decode a burst, see which rows have ended."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,7 @@ class Sampler:
         self.plan, self.model, self.cache = plan, model, KVCache(plan)
         self.runner = ModelRunner(plan, model, rope, self.cache)
         self.scheduler: Scheduler | None = None
+        self._unfinished: list[SequenceState] = []
         self._graphed: dict[tuple[int, SamplingParams], list[Decoder]] = {}
         self._pool = torch.cuda.graph_pool_handle() if plan.uses_graphs else None
         # NCCL needs all of a group's ranks in its first call, and in the pipeline's first tick only two meet.
@@ -32,19 +34,28 @@ class Sampler:
 
     @torch.no_grad()
     def sample(
-        self, requests: Sequence[Request], distribution: SamplingParams, stops: StopCriteria, continues: bool
-    ) -> list[Completion]:
+        self,
+        requests: Sequence[Request],
+        sampling: SamplingParams,
+        stops: StopCriteria,
+        continues: bool,
+        leave_unfinished: int = 0,
+    ) -> dict[int, Completion]:
         """What is in the cache stays there until `release`, for a call that `continues` with later turns."""
         plan = self.plan
         if self.scheduler is None:
             self.cache.allocate()
         if self.scheduler is None or not continues:
             self.scheduler = Scheduler(plan.kv_cache_tokens // PAGE_TOKENS, plan.decode_rows, plan.page_table_width)
-        rows = self.scheduler.add(requests)
+            self._unfinished = []
+        sequences = [*self._unfinished, *self.scheduler.add(requests)]
         with self._for_inference():
-            while self._run_burst(self.scheduler, distribution, stops):
-                pass
-        return [self._completion(row) for row in rows]
+            while self._run_burst(self.scheduler, sampling, stops):
+                # A replica that finishes all must stay until those that share its experts have, too.
+                if leave_unfinished and sum(1 for sequence in sequences if sequence.remaining) <= leave_unfinished:
+                    break
+        self._unfinished = [sequence for sequence in sequences if sequence.remaining]
+        return {sequence.request.seed: self._completion(sequence) for sequence in sequences if not sequence.remaining}
 
     def release(self) -> None:
         """Must come before the weights change."""
@@ -119,12 +130,14 @@ class Sampler:
         return decoders
 
     def _completion(self, row: SequenceState) -> Completion:
-        marks = tuple(row.routes) if self.plan.model.experts else ()
+        marks = array("f", row.routes) if self.plan.model.experts else ()
         routing = None
         if self.plan.replays_routing:
             own = np.array(row.experts[: len(row.tokens) - 1])
             routing = Routing(own[:0] if row.prompt.experts is None else row.prompt.experts, own)
-        return Completion(np.array(row.sampled), np.array(row.logprobs, np.float32), row.stopped, marks, routing)
+        return Completion(
+            np.array(row.sampled, np.int32), np.array(row.logprobs, np.float32), row.stopped, marks, routing
+        )
 
 
 def _record(rows: list[SequenceState], burst: Burst, stops: StopCriteria) -> None:

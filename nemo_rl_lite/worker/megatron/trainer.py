@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from torch import Tensor
 
 from nemo_rl_lite.planning.packing import Microbatch, pack, to_segments
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.protocol.types import Loss, Sample, SamplingParams
+from nemo_rl_lite.protocol.losses import HeadNeeds, Loss
+from nemo_rl_lite.protocol.types import Sample, SamplingParams
+from nemo_rl_lite.worker.backends import Microbatches
 from nemo_rl_lite.worker.megatron.model import run_stage
 from nemo_rl_lite.worker.megatron.routing import BatchRouting, replay
 from nemo_rl_lite.worker.ops.attention import PackedAttentionContext
@@ -22,48 +24,95 @@ from nemo_rl_lite.worker.ops.collectives import all_reduce
 from nemo_rl_lite.worker.ops.head import Head
 from nemo_rl_lite.worker.ops.rope import Rope
 
-type Microbatches = Sequence[Sequence[Sample]]
-
 
 @dataclass(frozen=True)
-class _Forward:
+class _AtHead:
     """A microbatch at the output head. The tensors hold the trained tokens that this CP rank owns."""
 
     samples: Sequence[Sample]
     head: Head
     hidden: Tensor
-    targets: Tensor
-    places: Tensor
+    ids: Tensor
+    """[tokens, 1 + candidates]: the ids whose log-probs are wanted, with the target first."""
+    indices: Tensor
+    """Where each token stands among the trained tokens of the whole microbatch."""
 
-    def whole(self, owned: Tensor) -> Tensor:
-        """From all CP ranks, in the samples' order."""
-        whole = owned.new_zeros(sum(sample.trained_tokens for sample in self.samples))
-        whole.index_copy_(0, self.places, owned)
+    def from_all_cp_ranks(self, owned: Tensor) -> Tensor:
+        """Returns a row for each of the microbatch's trained tokens, in the samples' order."""
+        whole = owned.new_zeros(sum(sample.trained_tokens for sample in self.samples), *owned.shape[1:])
+        whole.index_copy_(0, self.indices, owned)
         return all_reduce(whole, parallel_state.get_context_parallel_group())
 
     def logprobs(self) -> Tensor:
-        return self.whole(self.head.logprobs(self.hidden, self.targets))
+        return self.from_all_cp_ranks(self.head.logprobs(self.hidden, self.ids))
 
     def values(self) -> dict[str, Tensor]:
         samples = self.samples
-        arrays = {name: np.concatenate([one.values[name][one.mask] for one in samples]) for name in samples[0].values}
+        arrays = {}
+        for name in samples[0].values:
+            arrays[name] = np.concatenate([sample.values[name][sample.mask] for sample in samples])
         arrays["sample"] = np.arange(len(samples)).repeat([sample.trained_tokens for sample in samples])
         return {name: to_device(array, self.hidden.device) for name, array in arrays.items()}
 
 
+@dataclass(frozen=True)
+class _Objective:
+    """A loss, with the count that it is divided by."""
+
+    loss: Loss
+    denominator: float
+
+    def at_head(self, microbatch: _AtHead) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the gradient by the hidden states, and the microbatch's sums of the loss and its metrics."""
+        needs = HeadNeeds.of(self.loss)
+        values = microbatch.values()
+        if needs.candidates:
+            candidates = values[needs.candidates][microbatch.indices].long()
+            microbatch = replace(microbatch, ids=torch.cat([microbatch.ids, candidates], 1))
+        # A loss that looks at one token at a time needs no pass over the logits before the gradient's.
+        whole_gradient = None if needs.tokenwise else self._grad_logprobs(microbatch.logprobs(), values)
+
+        def grad_logprobs(chunk: slice, logprobs: Tensor) -> Tensor:
+            indices = microbatch.indices[chunk]
+            if whole_gradient is not None:
+                return whole_gradient[indices]
+            return self._grad_logprobs(logprobs, {name: value[indices] for name, value in values.items()})
+
+        logprobs, grad_hidden = microbatch.head.logprobs_and_gradient(microbatch.hidden, microbatch.ids, grad_logprobs)
+        losses, metrics = self._evaluate(microbatch.from_all_cp_ranks(logprobs), values)
+        return grad_hidden, {
+            name: value.sum(dtype=torch.float64) for name, value in {"loss": losses, **metrics}.items()
+        }
+
+    def _evaluate(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Mapping[str, Tensor]]:
+        if logprobs.shape[1] > 1:
+            values = {**values, "candidate_logprobs": logprobs[:, 1:]}
+        return self.loss(logprobs[:, 0], values)
+
+    def _grad_logprobs(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> Tensor:
+        with torch.enable_grad():
+            logprobs = logprobs.detach().requires_grad_()
+            losses, _ = self._evaluate(logprobs, values)
+            return torch.autograd.grad(losses.sum() / self.denominator, logprobs)[0]
+
+
 class Trainer:
+    """Runs Megatron's pipeline schedule over a DP rank's microbatches."""
+
     def __init__(self, plan: Plan, model: Any, rope: Rope) -> None:
         """`model` may be wrapped in DDP; `backward` needs that."""
-        self.plan, self.model, self.rope = plan, model, rope
+        self.plan = plan
+        self.model = model
+        self.rope = rope
 
     @torch.no_grad()
     def logprobs(self, microbatches: Microbatches, distribution: SamplingParams) -> list[np.ndarray]:
-        """For each microbatch, those of its trained tokens in the samples' order."""
+        """Returns, for each microbatch, the log-probs of its trained tokens in the samples' order."""
         results: list[Tensor] = []
 
-        def finish(forward: _Forward) -> Tensor:
-            results.append(forward.logprobs())
-            return forward.hidden.new_zeros(())
+        def finish(microbatch: _AtHead) -> Tensor:
+            results.append(microbatch.logprobs()[:, 0])
+            return microbatch.hidden.new_zeros(())
 
         self._run(microbatches, distribution, finish, training=False)
         return [result.cpu().numpy() for result in results]
@@ -73,52 +122,38 @@ class Trainer:
     ) -> tuple[dict[str, float], float]:
         """Leaves the gradient of the whole batch in the DDP buffers.
 
-        Returns this DP rank's sums of the figures, which only the last stage has, and the experts' imbalance.
+        Returns this DP rank's sums of the metrics, which only the last stage has, and the experts' imbalance.
         """
-        routing = BatchRouting(self.plan, microbatches) if self.plan.model.experts else None
-        sums: Counter[str] = Counter()
-        figures: list[Mapping[str, Tensor]] = []
+        plan = self.plan
+        routing = BatchRouting(plan, microbatches) if plan.model.experts else None
+        objective = _Objective(loss, denominator)
+        microbatch_sums: list[dict[str, Tensor]] = []
 
-        def slopes_of(logprobs: Tensor, values: Mapping[str, Tensor]) -> Tensor:
-            with torch.enable_grad():
-                logprobs = logprobs.detach().requires_grad_()
-                return torch.autograd.grad(loss(logprobs, values)[0].sum() / denominator, logprobs)[0]
-
-        def finish(forward: _Forward) -> Tensor:
-            head, hidden = forward.head, forward.hidden
-            gradient = torch.zeros_like(hidden)
-            if forward.samples:
-                values = forward.values()
-                # A loss that looks at one token at a time needs no pass over the logits before the gradient's.
-                known = None if getattr(loss, "tokenwise", False) else slopes_of(forward.logprobs(), values)
-
-                def slopes(chunk: slice, logprobs: Tensor) -> Tensor:
-                    at = forward.places[chunk]
-                    if known is not None:
-                        return known[at]
-                    return slopes_of(logprobs, {name: value[at] for name, value in values.items()})
-
-                logprobs, gradient = head.logprobs_and_gradient(hidden, forward.targets, slopes)
-                losses, others = loss(forward.whole(logprobs), values)
-                figures.append({name: x.sum(dtype=torch.float64) for name, x in {"loss": losses, **others}.items()})
-            # This has the loss's gradient. DDP waits for a head of its own to get one too, so it gets zeros.
-            objective = (hidden * gradient).sum()
-            return (
-                objective
-                if self.plan.model.tied_head and self.plan.layout.pp == 1
-                else objective + 0 * head.weight[0, 0]
-            )
+        def finish(microbatch: _AtHead) -> Tensor:
+            if microbatch.samples:
+                grad_hidden, sums = objective.at_head(microbatch)
+                microbatch_sums.append(sums)
+            else:
+                grad_hidden = torch.zeros_like(microbatch.hidden)
+            surrogate = (microbatch.hidden * grad_hidden).sum()  # it has the loss's gradient
+            if plan.model.tied_head and plan.layout.pp == 1:
+                return surrogate
+            # DDP waits for a head with a weight of its own to get a gradient too, so it gets zeros.
+            return surrogate + 0 * microbatch.head.weight[0, 0]
 
         self._run(microbatches, distribution, finish, training=True, routing=routing)
-        for of_microbatch in figures:
-            sums.update(dict(zip(of_microbatch, torch.stack([*of_microbatch.values()]).tolist(), strict=True)))
-        return (dict(sums) | routing.figures(), routing.imbalance()) if routing else (dict(sums), 0.0)
+        totals: Counter[str] = Counter()
+        for sums in microbatch_sums:
+            totals.update(dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)))
+        if routing:
+            return dict(totals) | routing.figures(), routing.imbalance()
+        return dict(totals), 0.0
 
     def _run(
         self,
         microbatches: Microbatches,
         distribution: SamplingParams,
-        finish: Callable[[_Forward], Tensor],
+        finish: Callable[[_AtHead], Tensor],
         training: bool,
         routing: BatchRouting | None = None,
     ) -> None:
@@ -153,7 +188,7 @@ class Trainer:
 
     def _at_the_head(
         self, samples: Sequence[Sample], batch: Microbatch, distribution: SamplingParams, hidden: Tensor, weight: Tensor
-    ) -> _Forward:
+    ) -> _AtHead:
         plan, tp = self.plan, parallel_state.get_tensor_model_parallel_group()
         trained_at, targets, places = (
             to_device(x, plan.device) for x in (batch.trained_at, batch.targets, batch.target_indices)
@@ -164,4 +199,4 @@ class Trainer:
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         head = Head(weight, distribution, tp, plan.head_chunk_tokens, plan.kernels.fused_head)
-        return _Forward(samples, head, hidden.index_select(0, trained_at), targets, places)
+        return _AtHead(samples, head, hidden.index_select(0, trained_at), targets[:, None], places)

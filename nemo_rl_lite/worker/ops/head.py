@@ -12,59 +12,78 @@ from nemo_rl_lite.worker.ops.collectives import all_gather, all_reduce
 from nemo_rl_lite.worker.ops.logits import Logits, find_min_logit
 from nemo_rl_lite.worker.ops.matmul import accumulate_product, product
 
-type Slopes = Callable[[slice, Tensor], Tensor]
-"""From some of the tokens and their log-probs, the loss's derivative by each."""
+type GradLogprobs = Callable[[slice, Tensor], Tensor]
+"""From a chunk of the tokens and their log-probs, the loss's derivative by each of those."""
 
 
 @dataclass(frozen=True)
 class Head:
+    """One TP rank's shard of the output head.
+
+    `ids` are [tokens, n]: each token's target, and then any candidates that the loss asks for. Log-probs have the
+    same shape.
+    """
+
     weight: Tensor
-    distribution: SamplingParams
+    sampling: SamplingParams
     group: ProcessGroup
     chunk_tokens: int
     fused: bool = True
 
     @torch.no_grad()
-    def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        result = hidden.new_empty(len(hidden), dtype=torch.float32)
+    def logprobs(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        logprobs = hidden.new_empty(ids.shape, dtype=torch.float32)
         for chunk in self._chunks(hidden):
-            result[chunk] = self._score(hidden[chunk], targets[chunk])[0]
-        return result
+            logprobs[chunk] = self._score(hidden[chunk], ids[chunk])[0]
+        return logprobs
 
     @torch.no_grad()
-    def logprobs_and_gradient(self, hidden: Tensor, targets: Tensor, grad_logprobs: Slopes) -> tuple[Tensor, Tensor]:
-        """Also this shard's part of the hidden states' gradient. The weight's is added to its `main_grad`."""
-        result, hidden_gradient = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+    def logprobs_and_gradient(self, hidden: Tensor, ids: Tensor, grad_logprobs: GradLogprobs) -> tuple[Tensor, Tensor]:
+        """Also returns this shard's part of the hidden states' gradient, and adds the weight's to its `main_grad`."""
+        logprobs = hidden.new_empty(ids.shape, dtype=torch.float32)
+        grad_hidden = torch.empty_like(hidden)
         for chunk in self._chunks(hidden):
-            result[chunk], logits, logsumexp = self._score(hidden[chunk], targets[chunk])
-            gradient = logits.into_gradient(
-                logsumexp, targets[chunk] - self._first, grad_logprobs(chunk, result[chunk])
-            )
-            hidden_gradient[chunk] = product(gradient, self.weight)
+            logprobs[chunk], logits, logsumexp = self._score(hidden[chunk], ids[chunk])
+            grad_logits = self._grad_logits(logits, logsumexp, ids[chunk], grad_logprobs(chunk, logprobs[chunk]))
+            grad_hidden[chunk] = product(grad_logits, self.weight)
             if self.weight.requires_grad:
-                accumulate_product(vars(self.weight)["main_grad"], gradient.T, hidden[chunk])
-            del logits, gradient
-        return result, hidden_gradient
+                accumulate_product(vars(self.weight)["main_grad"], grad_logits.T, hidden[chunk])
+            del logits, grad_logits
+        return logprobs, grad_hidden
 
     @property
-    def _first(self) -> int:
+    def _first_id(self) -> int:
         return self.group.rank() * len(self.weight)
 
     def _chunks(self, hidden: Tensor) -> list[slice]:
         return [slice(start, start + self.chunk_tokens) for start in range(0, len(hidden), self.chunk_tokens)]
 
-    def _score(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Logits, Tensor]:
-        values, distribution = product(hidden, self.weight.T), self.distribution
-        columns = (targets - self._first).clamp(0, len(self.weight) - 1)
-        chosen = values.gather(1, columns[:, None])[:, 0].float()
-        chosen = all_reduce(chosen.masked_fill_(columns != targets - self._first, 0), self.group)
+    def _columns(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a column of this shard for each id, and whether the id is on another rank instead."""
+        columns = (ids - self._first_id).clamp(0, len(self.weight) - 1)
+        return columns, columns != ids - self._first_id
+
+    def _score(self, hidden: Tensor, ids: Tensor) -> tuple[Tensor, Logits, Tensor]:
+        sampling = self.sampling
+        values = product(hidden, self.weight.T)
+        columns, is_elsewhere = self._columns(ids)
+        chosen = all_reduce(values.gather(1, columns).float().masked_fill_(is_elsewhere, 0), self.group)
         min_logit = None
-        if distribution.truncated:
-            min_logit = find_min_logit(all_gather(values, self.group, dim=1), distribution, self.fused)
+        if sampling.truncated:
+            min_logit = find_min_logit(all_gather(values, self.group, dim=1), sampling, self.fused)
         if min_logit is not None:
-            min_logit = min_logit.minimum(
-                chosen
-            )  # rounding, or an update, may have moved a sampled token out of the top set
-        logits = Logits(values, distribution.vocab_size - self._first, distribution.temperature, min_logit, self.fused)
+            # Rounding, or an update, may have moved a sampled token out of the top set.
+            min_logit = min_logit.minimum(chosen[:, 0])
+        logits = Logits(values, sampling.vocab_size - self._first_id, sampling.temperature, min_logit, self.fused)
         logsumexp = all_gather(logits.block_logsumexp().logsumexp(1)[None], self.group).logsumexp(0)
-        return chosen / distribution.temperature - logsumexp, logits, logsumexp
+        return chosen / sampling.temperature - logsumexp[:, None], logits, logsumexp
+
+    def _grad_logits(self, logits: Logits, logsumexp: Tensor, ids: Tensor, grad_logprobs: Tensor) -> Tensor:
+        if ids.shape[1] == 1:
+            return logits.into_gradient(logsumexp, ids[:, 0] - self._first_id, grad_logprobs[:, 0].contiguous())
+        # All ids share the softmax's part. Each then adds its own at its column.
+        no_target = torch.full_like(ids[:, 0], -1)
+        grad_logits = logits.into_gradient(logsumexp, no_target, grad_logprobs.sum(1))
+        columns, is_elsewhere = self._columns(ids)
+        at_columns = (grad_logprobs / self.sampling.temperature).masked_fill_(is_elsewhere, 0)
+        return grad_logits.scatter_add_(1, columns, at_columns.to(grad_logits.dtype))

@@ -10,15 +10,15 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from nemo_rl_lite.protocol.types import SamplingParams, StopCriteria
+from nemo_rl_lite.protocol.types import SamplingParams
 from nemo_rl_lite.worker.generation.token_sampling import choose
 from nemo_rl_lite.worker.megatron.layers import SwiGLU
 from nemo_rl_lite.worker.ops.logits import Logits, find_min_logit
 from nemo_rl_lite.worker.worker import Worker
 from tests.jobs import MEGATRON, plan_for
 from tests.tiny import VOCAB, random_samples, save_tiny_model
+from tests.worker.direct import sample_on, train_on
 from tests.worker.generation.test_sampling import requests, tokens_of
-from tests.worker.probes import NLL
 
 
 def both(function):
@@ -57,31 +57,33 @@ def check_model(family, folder):
     model = save_tiny_model(family, folder / "model", **{"num_hidden_layers": 2} | MODELS[family])
     plan = plan_for(model, {f"{MEGATRON}.peft.enabled": family == "qwen3_moe"}, length=600)
     worker = Worker(plan, 0, f"file://{folder}/meet", model)
-    for name, parameter in worker.model.named_parameters():
+    for name, parameter in worker.backend.model.named_parameters():
         if name.endswith("adapter.up"):
             parameter.data.normal_(0, 0.05)
     samples = random_samples(lone=(3,), groups=((4, (3, 1)),))
 
     def gradient():
-        worker.train_step([samples], SamplingParams(VOCAB), NLL, 1, 0)
-        return {name: one.main_grad.clone() for name, one in worker.model.named_parameters() if one.requires_grad}
+        train_on(worker, samples, VOCAB)
+        return {
+            name: one.main_grad.clone() for name, one in worker.backend.model.named_parameters() if one.requires_grad
+        }
 
     torch.testing.assert_close(*both(gradient), atol=1e-4, rtol=1e-4)
     worker.sampler.runner.rope.fused = False  # long prompts would take minutes
-    for module in worker.model.modules():
+    for module in worker.backend.model.modules():
         if isinstance(module, SwiGLU):
             module.fused = False
     asked = requests(lengths=(1, 530), size=2, new_tokens=4)
     asked[0] = replace(asked[0], history=(7,) * 270)  # its own keys are split too
     with patch.dict(os.environ, TRITON_INTERPRET="0"):
-        first = worker.sample(asked, SamplingParams(300), StopCriteria(), False)
+        first = sample_on(worker, asked, continues=False)
         asked = [
             replace(one, history=(*one.history, *got.tokens.tolist())) for one, got in zip(asked, first, strict=True)
         ]
         plain = copy.deepcopy(worker.sampler.scheduler)
-        expected = worker.sample(asked, SamplingParams(300), StopCriteria(), True)
+        expected = sample_on(worker, asked, continues=True)
     worker.sampler.scheduler = plain
-    ours = worker.sample(asked, SamplingParams(300), StopCriteria(), True)
+    ours = sample_on(worker, asked, continues=True)
     assert tokens_of(ours) == tokens_of(expected)
     for one, other in zip(ours, expected, strict=True):
         np.testing.assert_allclose(one.logprobs, other.logprobs, atol=1e-5)

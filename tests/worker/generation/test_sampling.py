@@ -131,15 +131,15 @@ def test_with_torch_compile_left_on_nothing_is_compiled(models):
     script = f"""
 import os, tempfile, torch
 from nemo_rl_lite.worker.worker import Worker  # before the tests' own modules turn it off
-from tests.worker.probes import NLL
+from tests.worker.direct import sample_on, train_on
 from tests.jobs import plan_for
-from tests.worker.generation.test_sampling import SamplingParams, StopCriteria, as_samples, requests
+from tests.worker.generation.test_sampling import as_samples, requests
 from pathlib import Path
 del os.environ["TORCHDYNAMO_DISABLE"]
 model = Path({str(models("gpt_oss"))!r})
 worker = Worker(plan_for(model), 0, f"file://{{tempfile.mkdtemp()}}/meet", model)
-samples = as_samples(requests(), worker.sample(requests(), SamplingParams(300), StopCriteria(), False))
-worker.train_step([samples], SamplingParams(300), NLL, 1, 0)
+samples = as_samples(requests(), sample_on(worker, requests()))
+train_on(worker, samples)
 assert not torch._dynamo.utils.counters["frames"], torch._dynamo.utils.counters
 torch.compile(torch.neg, backend="eager")(torch.ones(1))
 assert torch._dynamo.utils.counters["stats"]
@@ -158,7 +158,7 @@ def test_g3_sampler_and_trainer_use_one_distribution(model, setting, tp):
         update = policy.train_step(
             as_samples(requests(), outside), NegativeLogLikelihood(), 0, policy.sampling_distribution
         )
-    assert np.isfinite([update.figures["loss"], update.grad_norm]).all()
+    assert np.isfinite([update.metrics["loss"], update.grad_norm]).all()
 
 
 @pytest.mark.parametrize(

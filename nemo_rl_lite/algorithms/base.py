@@ -1,0 +1,127 @@
+"""What an algorithm declares, and what the driver gives it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
+from typing import TYPE_CHECKING, ClassVar
+
+from nemo_rl_lite.config.section import Count, CountOrZero, Section
+from nemo_rl_lite.errors import ConfigIssue
+
+if TYPE_CHECKING:
+    from nemo_rl_lite.config.settings import Settings
+    from nemo_rl_lite.data.prepare import PreparedData
+    from nemo_rl_lite.driver.dataloader import DataLoader
+    from nemo_rl_lite.driver.policy import Policy
+    from nemo_rl_lite.driver.rollout.source import RolloutSource
+    from nemo_rl_lite.driver.step_metrics import StepMetrics
+
+
+class RowFormat(StrEnum):
+    """What the data pipeline makes of a dataset's rows. The values are part of the keys of stored caches."""
+
+    DEMONSTRATIONS = "sft"
+    """Tokens with a loss mask, which `data.train.sample(row)` returns."""
+    PROMPTS = "grpo"
+    """Prompts to sample from, with their columns for the rewards."""
+
+
+class LoopConfig(Section):
+    """The settings that every algorithm has: how long it trains, and when it validates."""
+
+    max_num_steps: Count | None = None
+    """Steps to train, for as many epochs as that takes. Wins over `max_num_epochs`."""
+    max_num_epochs: Count = 1
+    """Passes over the training rows."""
+    val_period: CountOrZero = 0
+    """Validate every so many steps; 0 for never."""
+    val_at_start: bool = False
+    """Validate before the first step."""
+    val_at_end: bool | None = None
+    """Validate after the last step. Unset: yes, if there are validation rows."""
+    max_val_samples: Count | None = None
+    """Validate on the first so many rows, of which each source of a mix gives its share. Unset: on all."""
+
+
+class RolloutConfig(LoopConfig):
+    """The settings of an algorithm that samples groups of completions."""
+
+    num_prompts_per_step: Count = 32
+    """Prompts in a step."""
+    num_generations_per_prompt: Count = 8
+    """Samples in each prompt's group."""
+    max_rollout_turns: Count = 1
+    """Turns of the model in one rollout. Each but the last may call `env.tools`."""
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.num_prompts_per_step * self.num_generations_per_prompt
+
+    @property
+    def batches_vary(self) -> bool:
+        """Whether a step may take more than one batch of prompts."""
+        return False
+
+
+class Algorithm[Config: LoopConfig](ABC):
+    """One training step and one validation. The loop around them logs, saves, resumes and exports.
+
+    The class attributes and class methods are read before the run starts. An instance keeps nothing from one step to
+    the next that a result depends on, because a checkpoint would not hold it.
+    """
+
+    name: ClassVar[str]
+    """The value of `algorithm=`, and the name of the section that `config_class` describes."""
+    config_class: ClassVar[type[LoopConfig]]
+    other_sections: ClassVar[Mapping[str, type[Section]]] = {}
+    row_format: ClassVar[RowFormat]
+    may_change_on_resume: ClassVar[tuple[str, ...]] = ()
+    """Dotted keys of its own settings that change no result."""
+
+    def __init__(self, policy: Policy, data: PreparedData, loader: DataLoader) -> None:
+        self.policy = policy
+        self.data = data
+        self.loader = loader
+        self.config: Config = policy.plan.settings.at(self.name)
+
+    @classmethod
+    def sections(cls) -> dict[str, type[Section]]:
+        return {cls.name: cls.config_class, **cls.other_sections}
+
+    @classmethod
+    def needs_reference_model(cls, settings: Settings) -> bool:
+        """Whether the workers keep the starting weights beside the trained ones."""
+        return False
+
+    @classmethod
+    def check_settings(cls, settings: Settings) -> Iterable[ConfigIssue]:
+        """Returns what is wrong with the algorithm's own settings."""
+        return ()
+
+    @classmethod
+    def unused_settings(cls, settings: Settings) -> dict[str, str]:
+        """Returns the keys that have no effect in this run, each with the cause. A value for one is refused."""
+        return {}
+
+    @abstractmethod
+    def step(self, step: int, learning_rate: float, metrics: StepMetrics) -> None:
+        """Takes rows from `self.loader`, and makes at least one update. Steps count from 1."""
+
+    @abstractmethod
+    def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> None:
+        """Adds `val/` metrics for these rows of `self.data.validation`."""
+
+
+class RolloutAlgorithm[Config: RolloutConfig](Algorithm[Config]):
+    """An algorithm that trains on its own samples. It is validated by the rewards of one sample for each prompt."""
+
+    row_format = RowFormat.PROMPTS
+
+    def __init__(self, policy: Policy, data: PreparedData, loader: DataLoader, rollouts: RolloutSource) -> None:
+        super().__init__(policy, data, loader)
+        self.rollouts = rollouts
+
+    def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> None:
+        self.rollouts.validate(step, rows, metrics)

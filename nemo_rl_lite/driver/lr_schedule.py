@@ -1,0 +1,18 @@
+"""The learning rate of each step."""
+
+import math
+
+from nemo_rl_lite.config.policy import MegatronConfig
+
+
+def learning_rate(step: int, steps: int, config: MegatronConfig) -> float:
+    """Steps count from 1. The decay would reach `min_lr` one step after the last, so that no step is wasted."""
+    peak = config.optimizer.lr
+    floor = config.optimizer.min_lr
+    warmup = config.scheduler.lr_warmup_iters
+    if step <= warmup:
+        return peak * step / warmup
+    decay_steps = max(1, (config.scheduler.lr_decay_iters or steps) - warmup)
+    progress = min(1, (step - warmup - 1) / decay_steps)
+    share = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return floor + (peak - floor) * share[config.scheduler.lr_decay_style]

@@ -1,0 +1,34 @@
+"""All of a Hugging Face model's folder but its weights, for exports and checkpoints."""
+
+import json
+import shutil
+from pathlib import Path
+
+from nemo_rl_lite.data.tokenizer import Tokenizer
+from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.models import families, hub
+from nemo_rl_lite.planning.plan import Plan
+
+
+def refuse_starting_model(plan: Plan, folder: Path) -> None:
+    """Refuses to write over the starting model, which resuming, the reference model and LoRA all need as it is."""
+    for name in filter(None, (plan.model_name, plan.settings.policy.tokenizer.name)):
+        if Path(name).exists() and Path(name).resolve() == folder.resolve():
+            raise UserError(f"{folder} is in the way: it is the starting model. Choose another folder.")
+
+
+def save_config_and_tokenizer(plan: Plan, tokenizer: Tokenizer, folder: Path) -> None:
+    source = hub.small_files(plan.model_name)
+    config = families.for_export(families.read_config(source / "config.json"), plan.precision)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+    generation_file = folder / "generation_config.json"
+    generation = {}
+    if (source / generation_file.name).is_file():
+        shutil.copyfile(source / generation_file.name, generation_file)
+        generation = json.loads(generation_file.read_bytes())
+    generation.pop("_from_model_config", None)  # with it, config.json's stop tokens would win
+    if tokenizer.stop_token_ids:
+        generation["eos_token_id"] = sorted(tokenizer.stop_token_ids)
+    generation_file.write_text(json.dumps(generation, indent=2))
+    tokenizer.save(folder)

@@ -1,0 +1,120 @@
+"""One sample of a rollout, while it grows turn by turn, and the batch that finished ones make."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nemo_rl_lite.data.prompt import Prompt
+from nemo_rl_lite.protocol.batch import Batch, starts_of
+from nemo_rl_lite.protocol.types import Completion
+
+
+@dataclass
+class Transcript:
+    """An episode as text, which rewards and logs read. Nothing is trained on it."""
+
+    prompt: Prompt
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """All that follows the prompt."""
+    truncated: bool = False
+    failed_calls: int = 0
+    results_with_markers: int = 0
+    """The tool results that held what looks like a control token."""
+
+    @property
+    def completion(self) -> str | list[dict[str, Any]]:
+        """The reply as reward functions get it: text for a text prompt, and otherwise messages."""
+        return self.messages[-1]["content"] if isinstance(self.prompt.content, str) else self.messages
+
+
+class Episode:
+    """All that follows one prompt in one sample. Its tokens stay exactly as they were sampled."""
+
+    def __init__(self, prompt: Prompt, group: int, seed: int) -> None:
+        self.prompt = prompt
+        self.group = group
+        self.seed = seed
+        self.transcript = Transcript(prompt)
+        self.length = len(prompt.tokens)
+        self.turns: list[Completion] = []
+        self.turn_starts: list[int] = []
+        self.parts = [prompt.tokens]
+        """The tokens of the prompt, and then of the turns and the tool results in their order."""
+
+    def add_turn(self, completion: Completion, text: str) -> None:
+        self.turns.append(completion)
+        self.turn_starts.append(self.length)
+        self._append(completion.tokens)
+        self.transcript.messages.append({"role": "assistant", "content": text})
+        self.transcript.truncated = not completion.stopped
+
+    def add_results(self, calls: list[dict[str, Any]], texts: Sequence[str], tokens: list[int]) -> None:
+        self._append(np.array(tokens, np.int32))
+        messages = self.transcript.messages
+        messages[-1]["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+        for call, text in zip(calls, texts, strict=True):
+            messages.append({"role": "tool", "name": call["name"], "content": text})
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return _joined(self.parts)
+
+    @property
+    def history(self) -> tuple[int, ...]:
+        """The tokens after the prompt."""
+        return tuple(self.tokens[len(self.prompt.tokens) :].tolist())
+
+    @property
+    def sampled_tokens(self) -> np.ndarray:
+        return _joined([turn.tokens for turn in self.turns])
+
+    def _append(self, tokens: np.ndarray) -> None:
+        self.parts.append(tokens)
+        self.length += len(tokens)
+
+
+def reward_arguments(group: Sequence[Episode]) -> dict[str, list[Any]]:
+    """Returns the lists that a reward function takes for one group."""
+    prompt = group[0].prompt
+    columns = {name: [value] * len(group) for name, value in prompt.columns.items()}
+    return columns | {
+        "prompts": [prompt.content] * len(group),
+        "completions": [episode.transcript.completion for episode in group],
+        "completion_ids": [episode.sampled_tokens for episode in group],
+    }
+
+
+def to_batch(episodes: Sequence[Episode]) -> Batch:
+    """Returns a batch in which the sampled tokens are trained, with their `sampler_logprobs` as a value."""
+    lengths = np.array([episode.length for episode in episodes])
+    starts = starts_of(lengths)
+    tokens = np.concatenate([part for episode in episodes for part in episode.parts], dtype=np.int32)
+    mask = np.zeros(len(tokens), bool)
+    values = {"sampler_logprobs": np.zeros(len(tokens), np.float32)}
+    if episodes[0].turns[0].routes:
+        values["sampler_routes"] = np.zeros(len(tokens), np.float32)
+    for episode, start in zip(episodes, starts.tolist(), strict=True):
+        for turn, turn_start in zip(episode.turns, episode.turn_starts, strict=True):
+            span = slice(start + turn_start, start + turn_start + len(turn.tokens))
+            mask[span] = True
+            values["sampler_logprobs"][span] = turn.logprobs
+            if turn.routes:
+                values["sampler_routes"][span] = turn.routes
+    return Batch(
+        tokens=tokens,
+        mask=mask,
+        token_values=values,
+        starts=starts,
+        lengths=lengths,
+        trained_lengths=np.array([sum(len(turn.tokens) for turn in episode.turns) for episode in episodes]),
+        prompt_lengths=np.array([len(episode.prompt.tokens) for episode in episodes]),
+        groups=[episode.group for episode in episodes],
+        routings=[episode.turns[-1].routing for episode in episodes],
+    )
+
+
+def _joined(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Copies nothing in the usual case of one array."""
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

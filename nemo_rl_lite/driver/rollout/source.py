@@ -1,0 +1,63 @@
+"""The rollouts of a training run, as an algorithm gets them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from nemo_rl_lite.data.prepare import PreparedData
+from nemo_rl_lite.driver.dataloader import DataLoader
+from nemo_rl_lite.driver.rollout.metrics import rollout_metrics, sample_lines
+from nemo_rl_lite.driver.rollout.runner import RolloutRunner, Rollouts
+from nemo_rl_lite.driver.rollout.signal_watch import SignalWatch
+from nemo_rl_lite.driver.step_metrics import StepMetrics
+from nemo_rl_lite.driver.tracking.console import warn
+
+TRAINING_STREAM = 0
+VALIDATION_STREAM = 1
+"""Validation has the same seeds each time, so that its curve shows the model's change alone."""
+
+
+class RolloutSource:
+    """Takes prompts from the loader, seeds their samples, and watches that the rewards give a signal."""
+
+    def __init__(self, runner: RolloutRunner, data: PreparedData, loader: DataLoader) -> None:
+        settings = runner.policy.plan.settings
+        assert settings.rollout
+        self.max_completion_length = runner.max_completion_length
+        self._runner = runner
+        self._data = data
+        self._loader = loader
+        self._group_size = settings.rollout.num_generations_per_prompt
+        self._logged_samples = settings.logger.num_samples_per_step
+        self._signal_watch = SignalWatch(warn)
+
+    def sample(self, step: int, metrics: StepMetrics) -> Rollouts:
+        """Samples and scores a group for each prompt of the next batch."""
+        loader = self._loader
+        progress = self._progress(step - 1)
+        prompts = [self._data.train.prompt(row) for row in loader.next_batch()]
+        rollouts = self._runner.run(prompts, self._group_size, [TRAINING_STREAM, loader.taken], progress, metrics)
+        self._signal_watch.see(rollouts.scores, loader.taken, loader.ends_with(step))
+        return rollouts
+
+    def log(
+        self, sampled: Sequence[Rollouts], metrics: StepMetrics, advantages: Mapping[int, np.ndarray] | None = None
+    ) -> None:
+        """Adds `train/reward` and its like over all that a step sampled, and some samples of the first batch.
+
+        `advantages` holds those of the first batch's groups that were trained on, by index.
+        """
+        metrics.values |= rollout_metrics(sampled, "train", self._data.train.is_mix)
+        metrics.samples += sample_lines(sampled[0], self._logged_samples, "train", advantages)
+
+    def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> None:
+        validation = self._data.validation
+        assert validation
+        prompts = [validation.prompt(row) for row in rows]
+        rollouts = self._runner.run(prompts, 1, [VALIDATION_STREAM], self._progress(step), split="validation")
+        metrics.values |= rollout_metrics([rollouts], "val", validation.is_mix)
+        metrics.samples += sample_lines(rollouts, self._logged_samples, "validation")
+
+    def _progress(self, steps_done: int) -> dict[str, float]:
+        loader = self._loader
+        return {"global_step": steps_done, "max_steps": loader.steps, "epoch": loader.taken / loader.per_epoch}

@@ -1,0 +1,131 @@
+"""Calls on Ray actors, and the watch over them: a call ends with the first real error, and never hangs."""
+
+import json
+import time
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+
+from nemo_rl_lite.driver.worker_group import WorkerGroup
+from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
+from nemo_rl_lite.launch.ray import compat
+from nemo_rl_lite.launch.ray.actor import BEAT_SECONDS
+from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.preflight.memory import what_to_lower
+from nemo_rl_lite.protocol.interfaces import Call
+
+GRACE_SECONDS = 3
+"""After one rank's error, the wait for another's that may have caused it."""
+GATHER_SECONDS = 0.01
+"""After one rank's answer, the wait for more. Each look costs time for every rank that is still at work."""
+ECHOES = ("gloo/transport", "DistBackendError", "DistNetworkError", "NCCL error")
+"""Marks of an error that only says that another rank has gone."""
+
+
+class _Heartbeat(NamedTuple):
+    """What an actor's second thread last reported."""
+
+    beats: int = 0
+    progress: int = 0
+    stack: str = ""
+
+
+class ActorGroup(WorkerGroup):
+    """A `WorkerGroup` of running actors, one for each rank."""
+
+    def __init__(self, plan: Plan, actors: Sequence[Any], name: str, log_folder: Path) -> None:
+        super().__init__(len(actors))
+        self.plan = plan
+        self.actors = actors
+        self.name = name
+        self.log_folder = log_folder
+        self._refs: dict[int, Any] = {}
+
+    def put(self, value: Any) -> Any:
+        return ray.put(value)
+
+    def heartbeat_key(self, rank: int) -> str:
+        return f"nemo_rl_lite/{self.name}/{rank}"
+
+    def results_of(self, refs: Sequence[Any]) -> list[Any]:
+        """Waits for one call on each of the first ranks, under the same watch as a worker's calls."""
+        pending = dict(enumerate(refs))
+        results: dict[int, Any] = {}
+        while pending:
+            results |= self._some_results(pending)
+            pending = {rank: ref for rank, ref in pending.items() if rank not in results}
+        return [results[rank] for rank in range(len(refs))]
+
+    def _send(self, rank: int, call: Call) -> None:
+        # Ray resolves a reference only if it is an argument of its own.
+        self._refs[rank] = self.actors[rank].call.remote(call.method, call.wants_result, *call.args, **call.kwargs)
+
+    def _receive(self, ranks: Collection[int]) -> dict[int, Any]:
+        results = self._some_results({rank: self._refs[rank] for rank in ranks})
+        for rank in results:
+            del self._refs[rank]  # or else Ray would keep the result in its store
+        return results
+
+    def _some_results(self, pending: dict[int, Any]) -> dict[int, Any]:
+        self._wait_for_one(pending)
+        results, failures = self._ended(pending, GATHER_SECONDS)
+        if failures:
+            failures += self._ended(pending, GRACE_SECONDS)[1]
+            causes = [failure for failure in failures if not any(echo in str(failure) for echo in ECHOES)]
+            raise (causes or failures)[0] from None
+        return results
+
+    def _wait_for_one(self, pending: dict[int, Any]) -> None:
+        last_progress = None
+        last_move = time.monotonic()
+        while not ray.wait(list(pending.values()), timeout=BEAT_SECONDS)[0]:
+            progress = [self._heartbeat(rank).progress for rank in pending]
+            if progress != last_progress:
+                last_progress = progress
+                last_move = time.monotonic()
+            elif time.monotonic() - last_move > self.plan.settings.cluster.hang_timeout_seconds:
+                raise self._hung(list(pending))
+
+    def _ended(self, pending: dict[int, Any], timeout: float) -> tuple[dict[int, Any], list[Exception]]:
+        """Returns the results and the errors of the calls that end within the time."""
+        rank_of = {ref: rank for rank, ref in pending.items()}
+        done, _ = ray.wait(list(rank_of), num_returns=len(rank_of), timeout=timeout)
+        results = {}
+        failures = []
+        for ref in done:
+            try:
+                results[rank_of[ref]] = ray.get(ref)
+            except ray.exceptions.RayError as error:
+                failures.append(self._explain(rank_of[ref], error))
+        return results, failures
+
+    def _explain(self, rank: int, error: Exception) -> Exception:
+        cause = getattr(error, "cause", None)
+        if isinstance(cause, UserError | RunError):
+            return cause
+        if isinstance(error, ray.exceptions.RayTaskError):
+            return WorkerError(f"Worker {rank} failed:\n{error}")
+        key, value = what_to_lower(self.plan, "training")
+        return WorkerLost(
+            f"Worker {rank} died. Its output is in {self.log_folder / f'worker_{rank}.log'}. "
+            f"If the machine ran out of memory, try {key}={value}."
+        )
+
+    def _hung(self, ranks: list[int]) -> WorkerLost:
+        before = {rank: self._heartbeat(rank) for rank in ranks}
+        time.sleep(2 * BEAT_SECONDS)
+        places = {}
+        for rank in ranks:
+            now = self._heartbeat(rank)
+            places[rank] = "does not answer." if now.beats == before[rank].beats else f"is at:\n{now.stack}"
+        # Those that wait in a collective are waiting for the one that does not.
+        rank = min(ranks, key=lambda rank: ("distributed" in places[rank], places[rank].startswith("is at")))
+        limit = self.plan.settings.cluster.hang_timeout_seconds
+        return WorkerLost(
+            f"No worker has moved for cluster.hang_timeout_seconds={limit:g}. Worker {rank} {places[rank]}"
+        )
+
+    def _heartbeat(self, rank: int) -> _Heartbeat:
+        return _Heartbeat(*json.loads(compat.kv_get(self.heartbeat_key(rank)) or "[]"))

@@ -1,0 +1,85 @@
+"""Refuses a setting that would have no effect, so that none is accepted and then ignored."""
+
+from collections.abc import Iterator
+
+from nemo_rl_lite.algorithms import ALGORITHMS
+from nemo_rl_lite.config.settings import Settings, is_under, leaves
+from nemo_rl_lite.errors import ConfigIssue
+
+ROLLOUT_KEYS = ("env", "policy.generation", "policy.router_replay", "logger.num_samples_per_step")
+
+type Unused = Iterator[tuple[str, str]]
+"""Keys or sections, each with the cause for which it has no effect."""
+
+
+def check_unused(settings: Settings) -> Iterator[ConfigIssue]:
+    unused = [
+        *_by_algorithm(settings),
+        *_without_validation(settings),
+        *_in_megatron(settings),
+        *_in_checkpointing(settings),
+        *_in_cluster_and_logger(settings),
+    ]
+    for key, field in leaves().items():
+        cause = next((cause for prefix, cause in unused if is_under(key, prefix)), None)
+        if cause and settings.at(key) != field.default:
+            default = "null" if field.default is None else str(field.default).lower()
+            rule = f"It has no effect with {cause}."
+            yield ConfigIssue(key, settings.at(key), rule, f"leave it out, or {key}={default}")
+
+
+def _by_algorithm(settings: Settings) -> Unused:
+    cause = f"algorithm={settings.algorithm}"
+    used_sections = settings.algorithm_class.sections()
+    for algorithm in ALGORITHMS.values():
+        for section in algorithm.sections().keys() - used_sections.keys():
+            yield section, cause
+    if not settings.rollout:
+        for key in ROLLOUT_KEYS:
+            yield key, cause
+    elif not settings.env.tools:
+        yield f"{settings.algorithm}.max_rollout_turns", "no env.tools"
+    yield from settings.algorithm_class.unused_settings(settings).items()
+
+
+def _without_validation(settings: Settings) -> Unused:
+    if settings.data.validation.data_path or settings.data.train.split_validation_size:
+        return
+    cause = "no validation rows (data.validation.data_path or data.train.split_validation_size)"
+    for key in ("val_period", "val_at_start", "max_val_samples"):
+        yield f"{settings.algorithm}.{key}", cause
+    if settings.loop.val_at_end:
+        yield f"{settings.algorithm}.val_at_end", cause
+    if str(settings.checkpointing.metric_name).startswith("val/"):
+        yield "checkpointing.metric_name", cause
+
+
+def _in_megatron(settings: Settings) -> Unused:
+    megatron = settings.policy.megatron_cfg
+    if not megatron.fp8_cfg.enabled:
+        yield "policy.megatron_cfg.fp8_cfg", "fp8_cfg.enabled=false"
+    if not megatron.peft.enabled:
+        yield "policy.megatron_cfg.peft", "peft.enabled=false"
+    if megatron.scheduler.lr_decay_style == "constant":
+        yield "policy.megatron_cfg.scheduler.lr_decay_iters", "lr_decay_style=constant"
+        if megatron.optimizer.min_lr != megatron.optimizer.lr:
+            yield "policy.megatron_cfg.optimizer.min_lr", "lr_decay_style=constant"
+
+
+def _in_checkpointing(settings: Settings) -> Unused:
+    if not settings.checkpointing.enabled:
+        for key in ("save_period", "keep_top_k", "metric_name"):
+            yield f"checkpointing.{key}", "checkpointing.enabled=false"
+    if not settings.checkpointing.metric_name:
+        yield "checkpointing.higher_is_better", "no checkpointing.metric_name"
+
+
+def _in_cluster_and_logger(settings: Settings) -> Unused:
+    if settings.cluster.launcher != "slurm":
+        yield "cluster.slurm", "cluster=local"
+    if not settings.cluster.slurm.container_image:
+        yield "cluster.slurm.container_mounts", "no container_image"
+    if not settings.logger.wandb_enabled:
+        yield "logger.wandb", "logger.wandb_enabled=false"
+    if not settings.logger.mlflow_enabled:
+        yield "logger.mlflow", "logger.mlflow_enabled=false"

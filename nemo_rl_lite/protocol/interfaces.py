@@ -1,0 +1,81 @@
+"""The calls that the driver makes on workers. `worker.Worker` implements them, and `driver.WorkerGroup` sends them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from nemo_rl_lite.protocol.batch import Shard
+from nemo_rl_lite.protocol.losses import Loss
+from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, StopCriteria, Update
+
+
+class GenerationCalls(Protocol):
+    """Calls on the ranks of one replica, which is a whole copy of the model."""
+
+    def sample(
+        self,
+        requests: Sequence[Request],
+        sampling: SamplingParams,
+        stops: StopCriteria,
+        continues: bool,
+        leave_unfinished: int = 0,
+    ) -> dict[int, Completion]:
+        """Adds requests, and decodes until at most `leave_unfinished` are left. Returns those that ended, by seed.
+
+        With `continues` the replica keeps its KV cache and its unfinished requests from the call before.
+        """
+
+
+class TrainCalls(Protocol):
+    """Calls that all ranks must make together. The ranks of one DP rank get the same shard."""
+
+    def logprobs(self, shard: Shard, sampling: SamplingParams, reference: bool) -> np.ndarray | None:
+        """Returns the log-probs of the shard's trained tokens on the last pipeline stage, and None on the others."""
+
+    def store_logprobs(self, name: str, sampling: SamplingParams, reference: bool, *shards: Shard) -> None:
+        """Keeps the shards' log-probs under `name`, in place of all that had that name before."""
+
+    def train_step(
+        self,
+        shard: Shard,
+        stored: Sequence[str],
+        sampling: SamplingParams,
+        loss: Loss,
+        denominator: float,
+        learning_rate: float,
+    ) -> Update:
+        """Makes one update, with the log-probs named in `stored` as values. Its metrics are this DP rank's sums."""
+
+    def export_weights(self, folder: Path, base_model: str) -> None: ...
+
+    def start_saving(self, tmp_dir: Path, final_dir: Path) -> None:
+        """Starts to write a checkpoint in the background, which is renamed once it is whole."""
+
+    def is_saved(self, wait: bool) -> bool: ...
+
+    def load(self, folder: Path) -> None: ...
+
+    def checksums(self, files: list[Path]) -> dict[Path, int]: ...
+
+    def peak_flops(self) -> float: ...
+
+    def start_profile(self) -> None: ...
+
+    def stop_profile(self, file: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    """One of the calls above, on its way to a rank."""
+
+    method: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    wants_result: bool
+
+    def run(self, worker: object) -> Any:
+        result = getattr(worker, self.method)(*self.args, **self.kwargs)
+        return result if self.wants_result else None

@@ -1,0 +1,88 @@
+"""The `TrainBackend` on Megatron-core."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import numpy as np
+from megatron.core import parallel_state
+
+from nemo_rl_lite.models import hub
+from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.protocol.losses import Loss
+from nemo_rl_lite.protocol.types import SamplingParams
+from nemo_rl_lite.worker.backends import Microbatches, TrainBackend
+from nemo_rl_lite.worker.generation.sampler import Sampler
+from nemo_rl_lite.worker.megatron import distributed, exporter, weights
+from nemo_rl_lite.worker.megatron.checkpoint_io import Checkpointer
+from nemo_rl_lite.worker.megatron.lora import Adapters
+from nemo_rl_lite.worker.megatron.model import build_model
+from nemo_rl_lite.worker.megatron.optimizer import Optimizer
+from nemo_rl_lite.worker.megatron.trainer import Trainer
+from nemo_rl_lite.worker.megatron.weight_map import own_mapping
+from nemo_rl_lite.worker.ops.rope import Rope
+
+
+class MegatronBackend(TrainBackend):
+    """One rank's shard of the model and, if the plan trains, its optimizer and checkpoints."""
+
+    def __init__(self, plan: Plan, rank: int, rendezvous: str, model_folder: Path) -> None:
+        self.plan = plan
+        distributed.join(plan, rank, rendezvous)
+        model_folder = hub.on_this_node(plan.model_name, model_folder)
+        self.model = build_model(plan)
+        self.rope = Rope(plan, model_folder)
+        self.mapping = own_mapping(plan)
+        weights.load_weights(plan, self.model, self.mapping, model_folder)
+        self.adapters = Adapters(plan, self.model, self.mapping) if plan.uses_lora else None
+        self.trained = self.adapters.mapping if self.adapters else self.mapping
+        if plan.trains:
+            self.optimizer = Optimizer(plan, self.model)
+            self.trainer = Trainer(plan, self.optimizer.ddp, self.rope)
+            self.checkpointer = Checkpointer(self.model, self.optimizer, self.trained)
+
+    def build_sampler(self) -> Sampler:
+        return Sampler(self.plan, self.model, self.rope)
+
+    def prepare_for_sampling(self) -> None:
+        if self.plan.trains:
+            self.optimizer.finish_param_gather()
+            if self.plan.frees_gradients:
+                self.optimizer.free_gradients()
+
+    def logprobs(
+        self, batches: Sequence[Microbatches], sampling: SamplingParams, reference: bool
+    ) -> list[np.ndarray] | None:
+        self.optimizer.finish_param_gather()
+        with self._starting_weights() if reference else nullcontext():
+            results = [self.trainer.logprobs(microbatches, sampling) for microbatches in batches]
+        return [np.concatenate(arrays) for arrays in results] if parallel_state.is_pipeline_last_stage() else None
+
+    def forward_backward(
+        self, microbatches: Microbatches, sampling: SamplingParams, loss: Loss, denominator: float
+    ) -> tuple[dict[str, float], float]:
+        self.optimizer.zero_gradients()
+        return self.trainer.backward(microbatches, sampling, loss, denominator)
+
+    def optimizer_step(self, learning_rate: float) -> float:
+        return self.optimizer.step(learning_rate)
+
+    def export_weights(self, folder: Path, base_model: str) -> None:
+        self.optimizer.finish_param_gather()
+        adapters = self.adapters.mapping if self.adapters else []
+        exporter.export(self.plan, self.model, self.mapping, adapters, base_model, folder)
+
+    def start_saving(self, tmp_dir: Path, final_dir: Path) -> None:
+        self.checkpointer.start_saving(tmp_dir, final_dir)
+
+    def is_saved(self, wait: bool) -> bool:
+        return self.checkpointer.is_saved(wait)
+
+    def saving_progress(self) -> object:
+        return self.checkpointer.progress() if self.plan.trains else None
+
+    def load(self, folder: Path) -> None:
+        self.checkpointer.load(folder)
+
+    def _starting_weights(self) -> AbstractContextManager[None]:
+        return self.adapters.off() if self.adapters else self.optimizer.reference_weights()
