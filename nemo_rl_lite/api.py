@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nemo_rl_lite.config.compose import Composer
-from nemo_rl_lite.data.cache import Cache
-from nemo_rl_lite.data.tokenizer import load_tokenizer
+from nemo_rl_lite.data.cache.store import Cache
+from nemo_rl_lite.data.tokenization.tokenizer import load_tokenizer
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.errors import RunError, UserError
 from nemo_rl_lite.launch.ray.launcher import on_ray

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import cloudpickle
 
-from nemo_rl_lite.data.cache import Cache
-from nemo_rl_lite.data.tokenizer import load_tokenizer
+from nemo_rl_lite.data.cache.store import Cache
+from nemo_rl_lite.data.tokenization.tokenizer import load_tokenizer
 from nemo_rl_lite.doctor.processes import gpu_environment
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.worker_group import WorkerGroup

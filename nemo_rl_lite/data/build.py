@@ -22,14 +22,14 @@ from typing import Any
 import numpy as np
 
 from nemo_rl_lite.algorithms.base import RowFormat
-from nemo_rl_lite.data.cells import Decimal
-from nemo_rl_lite.data.encoder import Encoder
-from nemo_rl_lite.data.indexed import write_index
-from nemo_rl_lite.data.records import Record
-from nemo_rl_lite.data.row import DropRow, Remark
-from nemo_rl_lite.data.row_formats import recognise
-from nemo_rl_lite.data.rows import NUMBERS
+from nemo_rl_lite.data.cache.indexed_dataset import write_index
+from nemo_rl_lite.data.dataset import NUMBERS
+from nemo_rl_lite.data.formats.columns import Decimal
+from nemo_rl_lite.data.formats.detect import recognise
+from nemo_rl_lite.data.readers.records import Record
+from nemo_rl_lite.data.row import DropRow, Note
 from nemo_rl_lite.data.sources import Source
+from nemo_rl_lite.data.tokenization.encoder import Encoder
 from nemo_rl_lite.errors import UserError
 
 _CHUNK_SIZE = 200_000  # characters: about a fifth of a second of work
@@ -50,7 +50,7 @@ class Chunk:
     seen: set[str] = field(default_factory=set)
     used: set[str] = field(default_factory=set)
     """Of the columns that were seen."""
-    remarks: Counter[Remark] = field(default_factory=Counter)
+    remarks: Counter[Note] = field(default_factory=Counter)
 
 
 class _PlainPickler(pickle.Pickler):
@@ -133,7 +133,7 @@ def build_rows(folder: Path, job: Job, records: Iterable[Record]) -> dict[str, A
     write_index(folder / "tokens", np.asarray(total.lengths), "int32")
     write_index(folder / "notes", np.asarray(note_lengths), "uint8")
     np.save(folder / NUMBERS, np.flatnonzero(np.frombuffer(total.kept, bool)))
-    drops = {Remark(f"dropped, {_why(job)[why]}"): count for why, count in total.dropped.items() if why != "marked"}
+    drops = {Note(f"dropped, {_why(job)[why]}"): count for why, count in total.dropped.items() if why != "marked"}
     return {
         "columns": sorted(total.columns),
         "dropped": total.dropped.total(),

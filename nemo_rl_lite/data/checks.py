@@ -8,10 +8,10 @@ from pathlib import Path
 
 from nemo_rl_lite.algorithms.base import RowFormat
 from nemo_rl_lite.config.settings import Settings
-from nemo_rl_lite.data.prompt_files import pieces_of, read_text
-from nemo_rl_lite.data.readers import read_file
+from nemo_rl_lite.data.formats.detect import recognise
+from nemo_rl_lite.data.formats.prompt_files import pieces_of, read_text
+from nemo_rl_lite.data.readers.files import read_file
 from nemo_rl_lite.data.row import DropRow
-from nemo_rl_lite.data.row_formats import recognise
 from nemo_rl_lite.data.sources import PER_PATH, PROMPT_FILES, Role, Source, sources_of
 from nemo_rl_lite.errors import ConfigIssue, UserError
 from nemo_rl_lite.models import hub

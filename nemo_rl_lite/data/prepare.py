@@ -7,19 +7,19 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_lite.data import format_1
-from nemo_rl_lite.data.account import Account, account_of, never_met
 from nemo_rl_lite.data.build import Job, build_rows, progress_bar
-from nemo_rl_lite.data.cache import Cache, Released, digest
+from nemo_rl_lite.data.cache import format_1
+from nemo_rl_lite.data.cache.store import Cache, Released, digest
 from nemo_rl_lite.data.checks import check_data
-from nemo_rl_lite.data.encoder import Encoder
-from nemo_rl_lite.data.folders import file_format
-from nemo_rl_lite.data.readers import load_hub_dataset, read_batches, read_file
-from nemo_rl_lite.data.records import Record
-from nemo_rl_lite.data.row import Remark
-from nemo_rl_lite.data.rows import Part, Rows, TokenisedPart
+from nemo_rl_lite.data.dataset import Dataset, Part, TokenisedPart
+from nemo_rl_lite.data.readers.files import load_hub_dataset, read_batches, read_file
+from nemo_rl_lite.data.readers.records import Record
+from nemo_rl_lite.data.report import SourceReport, account_of, never_met
+from nemo_rl_lite.data.row import Note
 from nemo_rl_lite.data.sources import Role, Source, sources_of
-from nemo_rl_lite.data.tokenizer import Tokenizer, load_tokenizer
+from nemo_rl_lite.data.splits import file_format
+from nemo_rl_lite.data.tokenization.encoder import Encoder
+from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer, load_tokenizer
 from nemo_rl_lite.errors import SettingsError, UserError
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.storage.checksums import file_digest
@@ -30,24 +30,24 @@ _SUFFIXES = re.compile(r"(\.(jsonl?|[ct]sv|txt|parquet|arrow|bin|idx|gz))+$")
 @dataclass(frozen=True)
 class PreparedData:
     tokenizer: Tokenizer
-    train: Rows
-    validation: Rows | None
-    accounts: dict[Role, list[Account]] = field(default_factory=dict)
+    train: Dataset
+    validation: Dataset | None
+    reports: dict[Role, list[SourceReport]] = field(default_factory=dict)
     """One for each source."""
     other_warnings: list[str] = field(default_factory=list)
 
     @property
     def warnings(self) -> list[str]:
-        accounts = [account for accounts in self.accounts.values() for account in accounts]
+        accounts = [account for accounts in self.reports.values() for account in accounts]
         of_sources = [f"{account.path}: {line}" for account in accounts for line in account.lines(are_warnings=True)]
-        of_tokenizer = [remark.text for remark in self.tokenizer.remarks if remark.is_warning]
+        of_tokenizer = [remark.text for remark in self.tokenizer.notes if remark.is_warning]
         return [*of_tokenizer, *of_sources, *self.other_warnings]
 
     @property
     def changes_since_format_1(self) -> list[str]:
         """Why the training rows are not those that such a cache holds."""
-        of_sources = [line for account in self.accounts.get("train", []) for line in account.news]
-        return [*(remark.text for remark in self.tokenizer.remarks if remark.is_new), *of_sources]
+        of_sources = [line for account in self.reports.get("train", []) for line in account.news]
+        return [*(remark.text for remark in self.tokenizer.notes if remark.is_new), *of_sources]
 
 
 def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answer: bool = True) -> PreparedData:
@@ -57,16 +57,16 @@ def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answe
         raise SettingsError(mistakes)
     loader = _Loader(plan, tools, rewards_take_answer)
     parts = loader.parts("train")
-    train, validation = Rows(parts), None
+    train, validation = Dataset(parts), None
     if share := settings.data.train.split_validation_size:
         train, validation = train.split(share, settings.seed)  # before blending, which repeats rows
     elif settings.data.validation.data_path:
-        validation = Rows(loader.parts("validation"))
+        validation = Dataset(loader.parts("validation"))
     if settings.data.train.weights and len(parts) > 1:
         train = train.blend(settings.data.train.weights, settings.seed)
     if validation:  # a reward function gets the same arguments from both
         train.columns = validation.columns = train.columns | validation.columns
-    return PreparedData(loader.tokenizer, train, validation, loader.accounts, loader.warnings())
+    return PreparedData(loader.tokenizer, train, validation, loader.reports, loader.warnings())
 
 
 class _Loader:
@@ -75,7 +75,7 @@ class _Loader:
         self.tokenizer = load_tokenizer(self.settings.policy.tokenizer, plan.model_name, self.cache, tools)
         self.options = self.settings.row_format, plan.max_length, self.settings.data.overlong_rows == "cut"
         self.rewards_take_answer = rewards_take_answer
-        self.accounts: dict[Role, list[Account]] = {"train": [], "validation": []}
+        self.reports: dict[Role, list[SourceReport]] = {"train": [], "validation": []}
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -83,7 +83,7 @@ class _Loader:
         return Encoder(self.tokenizer, self.plan.max_length, data.rows_hold_markers, data.leave_out)
 
     def warnings(self) -> list[str]:
-        unmet = never_met(self.settings.data.leave_out, [*self.accounts["train"], *self.accounts["validation"]])
+        unmet = never_met(self.settings.data.leave_out, [*self.reports["train"], *self.reports["validation"]])
         return [
             *(f"data.leave_out has {name!r}, which no row has" for name in unmet),
             *(
@@ -99,7 +99,7 @@ class _Loader:
         ]
         parts: list[Part]
         if sources[0].kind == "megatron":
-            from nemo_rl_lite.data.corpus import CorpusPart
+            from nemo_rl_lite.data.megatron_corpus import CorpusPart
 
             weights = self.settings.data.train.weights if role == "train" else None
             parts = [CorpusPart(sources, weights, self.plan.max_length, self.settings.seed, self.cache)]
@@ -138,7 +138,7 @@ class _Loader:
             job = Job(source, self.encoder, *self.options)
             facts = build_rows(folder, job, _hub_records(source, dataset()) if on_hub else _file_records(source))
             facts["remarks"] = [*((remark, None) for remark in _on_files(source)), *facts["remarks"]]
-            remarks = [*self.tokenizer.remarks, *(remark for remark, _ in facts["remarks"])]
+            remarks = [*self.tokenizer.notes, *(remark for remark, _ in facts["remarks"])]
             is_as_released = not any(remark.is_new for remark in remarks)
             return facts | {"identity": digest((old_recipe, *read)) if is_as_released else None}
 
@@ -149,7 +149,7 @@ class _Loader:
             source.path, (recipe, *place), content, build, None if has_new_settings else released
         )
         files = [] if on_hub or self.cache.fast else source.files()
-        self.accounts[source.role].append(account_of(source.path, files, facts))
+        self.reports[source.role].append(account_of(source.path, files, facts))
         return TokenisedPart(folder, facts)
 
 
@@ -163,12 +163,12 @@ def _names_of(sources: Sequence[Source]) -> list[str]:
     return [f"{Path(source.path).name}-{number}" for number, source in enumerate(sources, 1)]
 
 
-def _on_files(source: Source) -> list[Remark]:
+def _on_files(source: Source) -> list[Note]:
     if source.kind == "hub":
         return []
     files, remarks = source.selection()
     if files != format_1.files_of(source):
-        remarks.append(Remark("held-out files and second copies are not read", is_new=True))
+        remarks.append(Note("held-out files and second copies are not read", is_new=True))
     return remarks
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 type Message = dict[str, Any]
 
 
-class Remark(NamedTuple):
+class Note(NamedTuple):
     """Something that was done to a row. The summary counts the rows of each."""
 
     text: str
@@ -18,7 +18,7 @@ class Remark(NamedTuple):
 class DropRow(Exception):
     """The row has nothing to learn from. It is counted, with this remark."""
 
-    def __init__(self, remark: Remark | None = None) -> None:
+    def __init__(self, remark: Note | None = None) -> None:
         self.remark = remark
 
 
@@ -44,7 +44,7 @@ class Row:
     """Tokens and their mask, for a row that comes with them."""
     used: set[str] = field(default_factory=set)
     """The columns that decide its tokens."""
-    remarks: set[Remark] = field(default_factory=set)
+    remarks: set[Note] = field(default_factory=set)
 
-    def remark(self, text: str, is_warning: bool = False, is_new: bool = False) -> None:
-        self.remarks.add(Remark(text, is_warning, is_new))
+    def note(self, text: str, is_warning: bool = False, is_new: bool = False) -> None:
+        self.remarks.add(Note(text, is_warning, is_new))

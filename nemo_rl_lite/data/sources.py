@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from nemo_rl_lite.config.settings import Settings
-from nemo_rl_lite.data.cells import folded
-from nemo_rl_lite.data.folders import FORMATS, Selection, data_files, file_format, select
-from nemo_rl_lite.data.prompt_files import read_text
+from nemo_rl_lite.data.formats.columns import folded
+from nemo_rl_lite.data.formats.prompt_files import read_text
+from nemo_rl_lite.data.splits import FORMATS, Selection, data_files, file_format, select
 from nemo_rl_lite.errors import UserError
 
 KEYS = ("input_key", "output_key", "text_key")

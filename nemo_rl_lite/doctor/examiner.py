@@ -14,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from nemo_rl_lite.config.settings import nested
-from nemo_rl_lite.data.tokenizer import Tokenizer
+from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.doctor import trial
 from nemo_rl_lite.doctor.checks import KERNELS, PLAIN, WITH_EXPERTS, Check
 from nemo_rl_lite.doctor.models import MAX_LENGTH, VOCAB

@@ -15,7 +15,7 @@ import numpy as np
 from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.config.policy import MegatronConfig
 from nemo_rl_lite.config.settings import is_under, leaves
-from nemo_rl_lite.data.rows import Rows
+from nemo_rl_lite.data.dataset import Dataset
 from nemo_rl_lite.driver import pass_rates
 from nemo_rl_lite.driver.checkpoint_manager import STATE
 from nemo_rl_lite.driver.launcher import Launcher
@@ -114,7 +114,7 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], options: Eva
     _report(tally, used, rows, options, folder)
 
 
-def _report(tally: _Tally, settings: dict[str, Any], rows: Rows, options: EvalOptions, folder: Path) -> None:
+def _report(tally: _Tally, settings: dict[str, Any], rows: Dataset, options: EvalOptions, folder: Path) -> None:
     if not tally.by_prompt:
         raise RunError(f"No sample got a score. They are in {folder}")
     name, unscored = settings["policy"]["model_name"], tally.unscored
@@ -155,7 +155,7 @@ def _point_to_trained_model(name: str, trained: Path) -> None:
         say(f"This scores {name}. For the trained model, add policy.model_name={trained}")
 
 
-def _run_eval(runner: RolloutRunner, rows: Rows, options: EvalOptions, folder: Path) -> _Tally:
+def _run_eval(runner: RolloutRunner, rows: Dataset, options: EvalOptions, folder: Path) -> _Tally:
     settings, chosen = runner.policy.plan.settings, rows.first(options.rows)
     answer = answer_of if "math" in settings.env.rewards else lambda reply: parse_completion(reply).answer
     assert settings.rollout

@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from nemo_rl_lite.data.tokenizer import Tokenizer
+from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import families, hub
 from nemo_rl_lite.planning.plan import Plan

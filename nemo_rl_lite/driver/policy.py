@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_rl_lite.data.encoder import Encoder
 from nemo_rl_lite.data.row import Message, Row
-from nemo_rl_lite.data.tokenizer import Tokenizer
+from nemo_rl_lite.data.tokenization.encoder import Encoder
+from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.driver.generation_client import GenerationClient
 from nemo_rl_lite.driver.model_folder import refuse_starting_model, save_config_and_tokenizer
 from nemo_rl_lite.driver.train_client import PlacedBatch, TrainClient

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.algorithms.base import Algorithm, RolloutAlgorithm
-from nemo_rl_lite.data.completions import CompletionReader
 from nemo_rl_lite.data.prepare import PreparedData, prepare
+from nemo_rl_lite.data.tokenization.completions import CompletionReader
 from nemo_rl_lite.driver import output_checks
 from nemo_rl_lite.driver.checkpoint_manager import CheckpointManager, Progress, read_state
 from nemo_rl_lite.driver.dataloader import DataLoader

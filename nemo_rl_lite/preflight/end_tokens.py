@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_lite.data.tokenizer import Tokenizer
+from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.models import hub
 from nemo_rl_lite.planning.plan import Plan
 

@@ -42,7 +42,7 @@ def prompt_of(prepared, index=0):
 
 
 def notes_of(prepared):
-    return "\n".join(prepared.accounts["train"][0].lines(are_warnings=False))
+    return "\n".join(prepared.reports["train"][0].lines(are_warnings=False))
 
 
 @pytest.fixture
@@ -153,7 +153,7 @@ def test_other_fields_of_a_message_and_other_columns_are_named(load_rows):
     prepared = load_rows(
         [{"messages": [user("a") | {"name": "Ann"}, assistant("b")], "id": 7}], data={"leave_out": ["x"]}
     )
-    account = prepared.accounts["train"][0]
+    account = prepared.reports["train"][0]
     assert (account.used, account.unused) == (["messages"], ["id"])
     assert "does not write the 'name' of user messages (1 row)" in notes_of(prepared)
     assert prepared.warnings == ["data.leave_out has 'x', which no row has"]
@@ -330,7 +330,7 @@ def test_a_held_out_file_is_never_trained_and_those_left_out_are_named(load, tmp
         write_jsonl(tmp_path / "data" / name, [{"text": name}])
     prepared = load(tmp_path / path)
     assert [trained(prepared, index) for index in range(len(prepared.train))] == [[f"{name}</s>"] for name in read]
-    assert prepared.accounts["train"][0].files == [str(tmp_path / "data" / name) for name in read]
+    assert prepared.reports["train"][0].files == [str(tmp_path / "data" / name) for name in read]
     said = notes_of(prepared) + "".join(prepared.warnings)
     assert all(name.removeprefix("train_test_split/") in said for name in left_out) and bool(prepared.warnings) == warns
 

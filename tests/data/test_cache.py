@@ -8,14 +8,15 @@ from contextlib import suppress
 
 import pytest
 
-from nemo_rl_lite.data import cache, prepare
+from nemo_rl_lite.data import prepare
+from nemo_rl_lite.data.cache import store as cache
 from nemo_rl_lite.errors import UserError
 from tests.data.fixtures import TEMPLATE, numbered, preview, save_model, write_jsonl
 
 JOB = """
 import sys
 from nemo_rl_lite.data import build
-from nemo_rl_lite.data.cache import digest
+from nemo_rl_lite.data.cache.store import digest
 from nemo_rl_lite.data.prepare import prepare
 from tests.data.fixtures import plan_for, preview
 build._FEW_CHUNKS = 1

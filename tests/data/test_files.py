@@ -14,7 +14,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from nemo_rl_lite.data.records import MAX_ROW_SIZE
+from nemo_rl_lite.data.readers.records import MAX_ROW_SIZE
 from nemo_rl_lite.errors import UserError
 from tests.data.fixtures import assistant, call, numbered, preview, text_of, tool, trained, user, write_jsonl
 

@@ -16,13 +16,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nemo_rl_lite.data.cache import Cache
-from nemo_rl_lite.data.completions import CompletionReader
-from nemo_rl_lite.data.encoder import Encoder
+from nemo_rl_lite.data.cache.store import Cache
+from nemo_rl_lite.data.formats.detect import recognise
 from nemo_rl_lite.data.row import Row
-from nemo_rl_lite.data.row_formats import recognise
 from nemo_rl_lite.data.sources import Source
-from nemo_rl_lite.data.tokenizer import load_tokenizer
+from nemo_rl_lite.data.tokenization.completions import CompletionReader
+from nemo_rl_lite.data.tokenization.encoder import Encoder
+from nemo_rl_lite.data.tokenization.tokenizer import load_tokenizer
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies import Reply, parse
 from tests.data.fixtures import assistant, call, runs, save_model, settings_for, tool, user

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.metadata import TensorProperties
 
 from nemo_rl_lite.cli import main
-from nemo_rl_lite.data.cache import digest
+from nemo_rl_lite.data.cache.store import digest
 from nemo_rl_lite.data.prepare import prepare
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.run_directory import RunDirectory

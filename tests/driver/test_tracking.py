@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from nemo_rl_lite.algorithms.advantages import group_advantages
-from nemo_rl_lite.data.completions import CompletionReader
+from nemo_rl_lite.data.tokenization.completions import CompletionReader
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.tracking import lines
 from tests.data.fixtures import write_jsonl

@@ -7,11 +7,11 @@ import pytest
 from tokenizers import Tokenizer
 
 from nemo_rl_lite.config.settings import Settings
-from nemo_rl_lite.data.cache import Cache
-from nemo_rl_lite.data.completions import CompletionReader
-from nemo_rl_lite.data.encoder import Encoder
+from nemo_rl_lite.data.cache.store import Cache
 from nemo_rl_lite.data.row import Row
-from nemo_rl_lite.data.tokenizer import load_tokenizer
+from nemo_rl_lite.data.tokenization.completions import CompletionReader
+from nemo_rl_lite.data.tokenization.encoder import Encoder
+from nemo_rl_lite.data.tokenization.tokenizer import load_tokenizer
 from nemo_rl_lite.driver.generation_client import GenerationClient
 from nemo_rl_lite.protocol.types import Completion
 from nemo_rl_lite.replies import Reply, parse

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl_lite.data.completions import CompletionReader
 from nemo_rl_lite.data.prompt import Prompt
+from nemo_rl_lite.data.tokenization.completions import CompletionReader
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.rollout.episode import Episode, Transcript, reward_arguments, to_batch
 from nemo_rl_lite.driver.rollout.reward_pool import RewardPool, Scores, TrainerState

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from nemo_rl_lite.data.folders import listed
 from nemo_rl_lite.data.prepare import PreparedData
+from nemo_rl_lite.data.splits import listed
 from nemo_rl_lite.driver.dataloader import DataLoader
 from nemo_rl_lite.driver.microbatching import assign_microbatches
 from nemo_rl_lite.driver.run_directory import preview_row
@@ -50,9 +50,9 @@ def plan_facts(plan: Plan, data: PreparedData) -> dict[str, Any]:
         "dropped_rows": data.train.dropped,
         "validation_rows": len(data.validation or ()),
         "dropped_validation_rows": data.validation.dropped if data.validation else 0,
-        "sources": {role: [one.as_json() for one in accounts] for role, accounts in data.accounts.items()},
+        "sources": {role: [one.as_json() for one in reports] for role, reports in data.reports.items()},
         "rebuilt_tokenizer": plan.settings.policy.tokenizer.rebuild,
-        "tokenizer_notes": [remark.text for remark in data.tokenizer.remarks if not remark.is_warning],
+        "tokenizer_notes": [note.text for note in data.tokenizer.notes if not note.is_warning],
         "padding_share": _padding_share(plan, data),
         "memory_bytes": {"training": training_bytes(plan), "sampling": sampling_bytes(plan)},
         "host_memory_bytes": node_bytes(plan),

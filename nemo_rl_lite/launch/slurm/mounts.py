@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nemo_rl_lite.config.settings import Settings
-from nemo_rl_lite.data.cache import Cache
+from nemo_rl_lite.data.cache.store import Cache
 from nemo_rl_lite.data.sources import sources_of
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.planning.plan import Plan

@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from nemo_rl_lite.data.markers import BREAK, any_of, restored
-from nemo_rl_lite.data.messages import REASONING_KEYS
+from nemo_rl_lite.data.chat.special_tokens import BREAK, any_of, restored
+from nemo_rl_lite.data.formats.messages import REASONING_KEYS
 from nemo_rl_lite.data.row import Message
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies.reasoning import END_THINK, OPENING, TAGS, THINK

@@ -20,7 +20,7 @@ class Decimal(float):
         return number
 
 
-class Cells:
+class Columns:
     def __init__(self, values: dict[str, Any], storage: str) -> None:
         self.values, self.storage = values, storage
         self.present = {name: value for name, value in values.items() if value is not None and value == value}  # NaN

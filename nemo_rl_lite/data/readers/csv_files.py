@@ -7,10 +7,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
-from nemo_rl_lite.data.folders import file_format
-from nemo_rl_lite.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, checked
-from nemo_rl_lite.data.row_formats import count_known_columns, no_shape
+from nemo_rl_lite.data.formats.detect import count_known_columns, no_shape
+from nemo_rl_lite.data.readers.records import MAX_ROW_SIZE, TOO_LARGE, Record, checked
 from nemo_rl_lite.data.sources import Source
+from nemo_rl_lite.data.splits import file_format
 from nemo_rl_lite.errors import UserError
 
 _HEADER_SEARCH_LINES = 20

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nemo_rl_lite.data.row_formats import count_known_columns, no_shape
+from nemo_rl_lite.data.formats.detect import count_known_columns, no_shape
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
 

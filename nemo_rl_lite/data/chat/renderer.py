@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from nemo_rl_lite.data import equivalents, splices
-from nemo_rl_lite.data.audit import Audit, Omission
-from nemo_rl_lite.data.loss_masks import trained_spans
-from nemo_rl_lite.data.messages import reasoning_of
+from nemo_rl_lite.data.chat import insertions, rewrites
+from nemo_rl_lite.data.chat.loss_masks import trained_spans
+from nemo_rl_lite.data.chat.omissions import Omission, OmissionChecker
+from nemo_rl_lite.data.chat.template import ChatTemplate
+from nemo_rl_lite.data.chat.turns import Turn
+from nemo_rl_lite.data.formats.messages import reasoning_of
 from nemo_rl_lite.data.row import Row
-from nemo_rl_lite.data.template import ChatTemplate
-from nemo_rl_lite.data.turns import Turn
 from nemo_rl_lite.replies.reasoning import OPENING, open_tag
 
 _CUT = "\ufdd4"
@@ -16,9 +16,9 @@ _CUT = "\ufdd4"
 type Spans = list[tuple[int, int]]
 
 
-class Writer:
+class ConversationRenderer:
     def __init__(self, template: ChatTemplate) -> None:
-        self.template, self.audit = template, Audit(template)
+        self.template, self.audit = template, OmissionChecker(template)
 
     def sample(self, turns: list[Turn], variables: dict[str, Any], row: Row) -> tuple[str, Spans]:
         """The text, and where in it the trained turns are."""
@@ -54,16 +54,16 @@ class Writer:
         tools = variables.get("tools", template.tools)
         for name in variables:
             if name != "tools" and not template.reads(name):
-                row.remark(f"the chat template does not read the variable {name!r}", True)
-        turns = equivalents.with_replies_adapted(template, turns, row)
-        turns = equivalents.with_tools_shown(template, turns, variables, row)
-        turns = equivalents.with_instructions_adapted(self.audit, turns, variables, for_generation, row)
+                row.note(f"the chat template does not read the variable {name!r}", True)
+        turns = rewrites.with_replies_adapted(template, turns, row)
+        turns = rewrites.with_tools_shown(template, turns, variables, row)
+        turns = rewrites.with_instructions_adapted(self.audit, turns, variables, for_generation, row)
         losses = self.audit.losses(turns, variables, for_generation) or []
         self._refuse_or_set_aside(turns, losses)
         unwritten = {loss.turn for loss in losses if loss.part == "reasoning"}
         wanted = {index for index in unwritten if self._needs_reasoning(turns, index)}
         if unwritten - wanted:
-            row.remark("the chat template leaves out the reasoning of earlier turns, as it does at inference")
+            row.note("the chat template leaves out the reasoning of earlier turns, as it does at inference")
 
         messages = [turn.message for turn in turns]
         placed = [index for index, turn in enumerate(turns) if turn.is_trained or turn.aside.strip()]
@@ -77,16 +77,16 @@ class Writer:
             turn, grown = turns[index], len(text) - unspliced
             start += grown
             if turn.aside.strip():
-                text = splices.with_aside(template, text, start, end + grown, turn.aside)
-                row.remark("text beside a tool call is written before the call", is_new=True)
+                text = insertions.with_aside(template, text, start, end + grown, turn.aside)
+                row.note("text beside a tool call is written before the call", is_new=True)
             if index in wanted:
-                text, start = splices.with_reasoning(template, text, start, turn)
-                row.remark("reasoning that the chat template leaves out is written into the reply", is_new=True)
+                text, start = insertions.with_reasoning(template, text, start, turn)
+                row.note("reasoning that the chat template leaves out is written into the reply", is_new=True)
             if turn.is_trained:
                 trained.append((start, end + len(text) - unspliced))
         self.audit.check_texts(turns, tools or [], text, row, unwritten - wanted)
         if trained and trained[-1][1] == len(text) and (ending := self._missing_end(text, turns[placed[-1]])):
-            row.remark(f"the last reply is ended with {ending}, which opens the next turn", is_new=True)
+            row.note(f"the last reply is ended with {ending}, which opens the next turn", is_new=True)
             text, trained[-1] = text + ending, (trained[-1][0], len(text + ending))
         return text, trained
 

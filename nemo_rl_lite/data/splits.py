@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from nemo_rl_lite.data.row import Remark
+from nemo_rl_lite.data.row import Note
 from nemo_rl_lite.errors import UserError
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".feather")
@@ -19,7 +19,7 @@ _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 class Selection(NamedTuple):
     files: list[Path]
-    remarks: list[Remark]
+    remarks: list[Note]
     """On the files that are left out."""
 
 
@@ -67,9 +67,9 @@ def select(root: Path, files: list[Path], role: str, split: str | None) -> Selec
         ("named for no split", [name for name in others if not splits[name] and not split], role == "train"),
         ("the same name in another format", sorted(set(chosen) - set(read)), True),
     ]
-    remarks = [Remark(f"not read, as {why}: {listed(group)}", warns) for why, group, warns in groups if group]
+    remarks = [Note(f"not read, as {why}: {listed(group)}", warns) for why, group, warns in groups if group]
     if role == "train" and split is None and known <= {"validation", "test"}:
-        remarks.append(Remark(f"files named as held out are trained, as there are no others: {listed(read)}", True))
+        remarks.append(Note(f"files named as held out are trained, as there are no others: {listed(read)}", True))
     return Selection([root / name for name in read], remarks)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl_lite.data.cache import digest
-from nemo_rl_lite.data.indexed import Sequences
+from nemo_rl_lite.data.cache.indexed_dataset import Sequences
+from nemo_rl_lite.data.cache.store import digest
 from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.protocol.types import Sample
@@ -58,7 +58,7 @@ class TokenisedPart(Part):
         return super().number_of(index) if self._numbers is None else int(self._numbers[index])
 
 
-class Rows:
+class Dataset:
     def __init__(self, parts: Sequence[Part], order: np.ndarray | None = None, dropped: int | None = None) -> None:
         """`order` counts through the parts' rows laid end to end."""
         self._parts = parts
@@ -106,16 +106,16 @@ class Rows:
             depths[members] = np.arange(len(members)) / len(members)
         return sorted(np.argsort(depths, kind="stable")[:count].tolist())
 
-    def split(self, share: float, seed: int) -> tuple["Rows", "Rows"]:
+    def split(self, share: float, seed: int) -> tuple["Dataset", "Dataset"]:
         """The rows that are left, and a random share of at least one that is held out."""
         if len(self) < 2:
             raise UserError("data.train.split_validation_size needs at least two rows, and there is one.")
         count = min(max(round(share * len(self)), 1), len(self) - 1)
         held = np.zeros(len(self), bool)
         held[np.random.default_rng([seed, 0, 1]).choice(len(self), count, replace=False)] = True
-        return Rows(self._parts, self._order[~held]), Rows(self._parts, self._order[held], dropped=0)
+        return Dataset(self._parts, self._order[~held]), Dataset(self._parts, self._order[held], dropped=0)
 
-    def blend(self, weights: Sequence[float], seed: int) -> "Rows":
+    def blend(self, weights: Sequence[float], seed: int) -> "Dataset":
         """As many rows again, each part's share by its weight, and evenly interleaved.
 
         A part gives all its rows as often as they fit its share, then a random choice of them.
@@ -130,7 +130,7 @@ class Rows:
             rest = np.sort(random.choice(rows, count % len(rows), replace=False))
             chosen += [np.tile(rows, count // len(rows)), rest]
             times.append((np.arange(count) + 0.5) / count)
-        return Rows(self._parts, np.concatenate(chosen)[np.argsort(np.concatenate(times), kind="stable")])
+        return Dataset(self._parts, np.concatenate(chosen)[np.argsort(np.concatenate(times), kind="stable")])
 
     def _find(self, index: int) -> tuple[Part, int]:
         row = self._order[index]

@@ -20,7 +20,7 @@ def any_of(tokens: Collection[str]) -> str:
     return "|".join(re.escape(token) for token in sorted(tokens, key=len, reverse=True) if token.strip()) or "(?!)"
 
 
-class Markers:
+class TokenEscaper:
     def __init__(self, tokens: Collection[str]) -> None:
         self._tokens = [token for token in tokens if len(token.strip()) > 1]
         self._pattern = re.compile(any_of(self._tokens))

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from nemo_rl_lite import replies
-from nemo_rl_lite.data.markers import BREAK
-from nemo_rl_lite.data.tokenizer import Tokenizer
+from nemo_rl_lite.data.chat.special_tokens import BREAK
+from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies import channels
 from nemo_rl_lite.replies.reasoning import CLOSING, END_THINK, OPENING, THINK, open_tag

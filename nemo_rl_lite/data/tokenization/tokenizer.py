@@ -15,13 +15,13 @@ from typing import Any
 import tokenizers
 
 from nemo_rl_lite.config.policy import TokenizerConfig
-from nemo_rl_lite.data import tokenizer_files
-from nemo_rl_lite.data.cache import FACTS, Cache, Released, digest
+from nemo_rl_lite.data.cache.store import FACTS, Cache, Released, digest
+from nemo_rl_lite.data.chat.special_tokens import TokenEscaper, that_mends_breaks
+from nemo_rl_lite.data.chat.template import ChatTemplate
 from nemo_rl_lite.data.checks import given_template
-from nemo_rl_lite.data.markers import Markers, that_mends_breaks
-from nemo_rl_lite.data.round_trip import PROBES, first_loss
-from nemo_rl_lite.data.row import Remark
-from nemo_rl_lite.data.template import ChatTemplate
+from nemo_rl_lite.data.row import Note
+from nemo_rl_lite.data.tokenization import tokenizer_files
+from nemo_rl_lite.data.tokenization.round_trip import PROBES, first_loss
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import hub
 from nemo_rl_lite.replies.reasoning import TAGS
@@ -43,7 +43,7 @@ class Tokenizer:
         # An entry of format 1 has none of these.
         self.identity_in_format_1: str = facts.get("identity_in_format_1", self.identity)
         self.response_template: Any = facts.get("response_template")
-        self.remarks = [Remark(*remark) for remark in facts.get("remarks", [])]
+        self.notes = [Note(*remark) for remark in facts.get("remarks", [])]
         self.ends_of_turn: list[str] = facts.get("ends", [])
 
     @cached_property
@@ -61,25 +61,25 @@ class Tokenizer:
         return ChatTemplate(**self._facts["template"], name=self._template_name) if self._facts["template"] else None
 
     @cached_property
-    def control_tokens(self) -> Markers:
+    def control_tokens(self) -> TokenEscaper:
         """Those that lay out a conversation. Tags of reasoning and of the answer are a reply's own."""
         added = self.backend.get_added_tokens_decoder()
         tokens = {token.content for index, token in added.items() if token.special or index in self.stop_token_ids}
         tokens |= set(filter(_LOOKS_LIKE_A_TAG.fullmatch, self.template.markup if self.template else ()))
         own = {*TAGS, *TAGS.values(), "<|channel>", "<answer>", "</answer>"}
-        return Markers(tokens - own)
+        return TokenEscaper(tokens - own)
 
     @cached_property
-    def tags(self) -> Markers:
+    def tags(self) -> TokenEscaper:
         """All that gives a conversation structure, none of which a tool's result may bring in."""
         added = self.backend.get_added_tokens_decoder().values()
-        return Markers(
+        return TokenEscaper(
             [token.content for token in added if token.special or _LOOKS_LIKE_A_TAG.fullmatch(token.content)]
         )
 
     @cached_property
     def mending_backend(self) -> tokenizers.Tokenizer:
-        """For text in which `Markers` has broken some."""
+        """For text in which `TokenEscaper` has broken some."""
         backend = that_mends_breaks(self.backend)
         backend.post_processor = None
         return backend
@@ -200,7 +200,7 @@ def _loses_text(backend: tokenizers.Tokenizer) -> str | None:
     return next(filter(None, (first_loss(backend, probe) for probe in PROBES)), None)
 
 
-def _remarks(loaded: Any, backend: tokenizers.Tokenizer) -> list[Remark]:
+def _remarks(loaded: Any, backend: tokenizers.Tokenizer) -> list[Note]:
     remarks = []
     if tokenizer_files.disagree(backend, loaded.backend_tokenizer):
         text = (
@@ -208,7 +208,7 @@ def _remarks(loaded: Any, backend: tokenizers.Tokenizer) -> list[Remark]:
             f"{type(loaded).__name__}, which gives other tokens for some text"
         )
         loss = _loses_text(loaded.backend_tokenizer)  # as it then would for whoever loads the export
-        remarks.append(Remark(f"{text}: {loss}" if loss else text, is_warning=bool(loss), is_new=True))
+        remarks.append(Note(f"{text}: {loss}" if loss else text, is_warning=bool(loss), is_new=True))
     if loss := _loses_text(backend):
-        remarks.append(Remark(f"the tokenizer loses text, so each row is checked: {loss}", True))
+        remarks.append(Note(f"the tokenizer loses text, so each row is checked: {loss}", True))
     return remarks

@@ -3,9 +3,18 @@
 from typing import Any
 
 from nemo_rl_lite.algorithms.base import RowFormat
-from nemo_rl_lite.data.cells import Cells, as_flag, as_structure, as_text, folded, is_empty, parsed, without_nulls
-from nemo_rl_lite.data.messages import REASONING_KEYS, MessageReader
-from nemo_rl_lite.data.row import DropRow, Message, Remark, Row
+from nemo_rl_lite.data.formats.columns import (
+    Columns,
+    as_flag,
+    as_structure,
+    as_text,
+    folded,
+    is_empty,
+    parsed,
+    without_nulls,
+)
+from nemo_rl_lite.data.formats.messages import REASONING_KEYS, MessageReader
+from nemo_rl_lite.data.row import DropRow, Message, Note, Row
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
 
@@ -20,18 +29,18 @@ _ALL_READ = {*_READ, *_VARIABLES, *REASONING_KEYS}
 _KNOWN = {*_FOR_THE_PROMPT, *_MEDIA, *_WEIGHTS, *_PROMPTS, *_LABELS, *_READ}
 
 
-def with_context(prompt: str, cells: Cells, row: Row) -> str:
+def with_context(prompt: str, cells: Columns, row: Row) -> str:
     """Dolly's name for Alpaca's `input`."""
     column = cells.find("context")
     if not column or not isinstance(context := cells.present[column], str):
         return prompt
     if cells.take(column).strip() in prompt:
         return prompt
-    row.remark(f"{column!r} follows the instruction", is_new=True)
+    row.note(f"{column!r} follows the instruction", is_new=True)
     return f"{prompt}\n\n{context}"
 
 
-def read(cells: Cells, row: Row, reader: MessageReader, is_sft: bool) -> None:
+def read(cells: Columns, row: Row, reader: MessageReader, is_sft: bool) -> None:
     if row.is_text or _ALL_READ.isdisjoint(cells.spellings):
         return
     _read_system(cells, row)
@@ -50,10 +59,10 @@ def read(cells: Cells, row: Row, reader: MessageReader, is_sft: bool) -> None:
     # Some datasets have a switch of this name, which is `on` or `off`.
     if len(cells.present[column].split()) > 1 and (reasoning := cells.text(column)).strip() not in row.reply:
         row.reasoning = reasoning
-        row.remark(f"{column!r} is trained as the reply's reasoning", is_new=True)
+        row.note(f"{column!r} is trained as the reply's reasoning", is_new=True)
 
 
-def check_the_rest(cells: Cells, row: Row, source: Source, row_format: RowFormat) -> None:
+def check_the_rest(cells: Columns, row: Row, source: Source, row_format: RowFormat) -> None:
     """Of the columns that nothing has read."""
     for column, value in cells.values.items():
         name = folded(column)
@@ -77,7 +86,7 @@ def check_the_rest(cells: Cells, row: Row, source: Source, row_format: RowFormat
                 or row.is_text
                 or (row_format == RowFormat.PROMPTS and source.has_own_rewards)
             ):
-                row.remark(f"{column!r} is not in the prompt, so the model does not see it", True)
+                row.note(f"{column!r} is not in the prompt, so the model does not see it", True)
             else:
                 fields = [f"{column}.{key}" for key in value] if isinstance(value, dict) else [column]
                 raise UserError(
@@ -86,28 +95,28 @@ def check_the_rest(cells: Cells, row: Row, source: Source, row_format: RowFormat
                 )
 
 
-def _read_system(cells: Cells, row: Row) -> None:
+def _read_system(cells: Columns, row: Row) -> None:
     texts = {column: cells.text(column) for name in ("system", "system_prompt") if (column := cells.find(name))}
     row.system = "\n\n".join(dict.fromkeys(text for text in texts.values() if text))
     if row.system and row.system != texts.get(cells.find("system") or ""):
-        row.remark("'system_prompt' is the system prompt", is_new=True)
+        row.note("'system_prompt' is the system prompt", is_new=True)
 
 
-def _read_tools(cells: Cells, row: Row, column: str) -> None:
+def _read_tools(cells: Columns, row: Row, column: str) -> None:
     value = cells.present[column]
     if folded(column) == "functions":  # the older name, which also names other things
         value = parsed(value) if isinstance(value, str) else value
         if not (isinstance(value, list) and value and all(isinstance(one, dict) and "name" in one for one in value)):
             return
         value = [{"type": "function", "function": function} for function in value]
-        row.remark(f"{column!r} is given to the chat template as tools", is_new=True)
+        row.note(f"{column!r} is given to the chat template as tools", is_new=True)
     cells.take(column)
     if value and (tools := as_structure(value, list, column)):
         keep = () if cells.storage == "arrow" else ("default", "const")  # where a schema can mean null
         row.variables["tools"] = [without_nulls(as_structure(tool, dict, "A tool"), keep) for tool in tools]
 
 
-def _read_history(cells: Cells, row: Row, column: str, reader: MessageReader) -> None:
+def _read_history(cells: Columns, row: Row, column: str, reader: MessageReader) -> None:
     """Pairs of a question and its reply, as LLaMA-Factory has them, or messages."""
     value = cells.present[column]
     turns = [] if is_empty(value) else parsed(value) if isinstance(value, str) else value
@@ -120,18 +129,18 @@ def _read_history(cells: Cells, row: Row, column: str, reader: MessageReader) ->
         cells.take(column)
         row.history = reader.read(turns, column)
     if row.history:
-        row.remark(f"{column!r} gives the earlier turns", is_new=True)
+        row.note(f"{column!r} gives the earlier turns", is_new=True)
 
 
-def _check_label(cells: Cells, row: Row, column: str) -> None:
+def _check_label(cells: Columns, row: Row, column: str) -> None:
     """KTO's rows say whether their reply is a good one."""
     spelling = folded(str(cells.present[column]))
     if spelling == "false":
-        raise DropRow(Remark(f"a row with {column}=false is dropped, as its reply is a bad one", True, is_new=True))
+        raise DropRow(Note(f"a row with {column}=false is dropped, as its reply is a bad one", True, is_new=True))
     if spelling == "true":
         cells.take(column)
     elif spelling in ("0", "0.0"):
-        row.remark(f"a row with {column}=0 is trained like any other", True)
+        row.note(f"a row with {column}=0 is trained like any other", True)
 
 
 def _is_in_the_text(value: Any, row: Row, whole_turns: bool = False) -> bool:

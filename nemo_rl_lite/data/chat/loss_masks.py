@@ -9,9 +9,9 @@ import re
 from functools import cache
 from typing import Any
 
-from nemo_rl_lite.data.markers import any_of
+from nemo_rl_lite.data.chat.special_tokens import any_of
+from nemo_rl_lite.data.chat.template import ChatTemplate, shared_start
 from nemo_rl_lite.data.row import Message
-from nemo_rl_lite.data.template import ChatTemplate, shared_start
 from nemo_rl_lite.errors import UserError
 
 _MARKER = re.compile("\ufdd0(\\d+)\ufdd1")  # Unicode keeps these two out of all text, for uses like this
@@ -85,7 +85,7 @@ def _refusal(reason: str) -> UserError:
 
 
 def _marked(message: Message, index: int) -> Message:
-    """Markers stay inside the white space that templates trim, and off the ends of prompts, which they test."""
+    """TokenEscaper stay inside the white space that templates trim, and off the ends of prompts, which they test."""
     content, role = message["content"], message["role"]
     if role not in ("user", "tool", "ipython") and not content.strip():
         return message

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from nemo_rl_lite.data.cells import Decimal, as_flag, as_structure, as_text, folded, without_nulls
+from nemo_rl_lite.data.formats.columns import Decimal, as_flag, as_structure, as_text, folded, without_nulls
 from nemo_rl_lite.data.row import DropRow, Message, Row
 from nemo_rl_lite.errors import UserError
 
@@ -108,7 +108,7 @@ class MessageReader:
             if name == "text_beside_calls" and "tool_calls" in message:
                 removed, message["content"] = [message["content"].strip()], ""
             if any(removed):
-                self.row.remark(f"{name!r} is left out of messages (data.leave_out)", is_new=True)
+                self.row.note(f"{name!r} is left out of messages (data.leave_out)", is_new=True)
 
     def _read_flags(self, message: Message) -> None:
         """Leaves `weight`, as 0, on a turn that is not to be trained."""
@@ -124,15 +124,15 @@ class MessageReader:
                 )
             is_trained = flag != (key in _MASKS)
             if message["role"] != "assistant" and is_trained:
-                self.row.remark(f"only replies are trained, though a {message['role']} turn has {key}={value}", True)
+                self.row.note(f"only replies are trained, though a {message['role']} turn has {key}={value}", True)
             elif message["role"] == "assistant" and not is_trained:
-                self.row.remark(f"a turn with {key}={value} is not trained", is_new=key != "weight" or value != 0)
+                self.row.note(f"a turn with {key}={value} is not trained", is_new=key != "weight" or value != 0)
                 message["weight"] = 0
 
 
 def remark_on_spelling(value: Any, row: Row) -> None:
     if isinstance(value, Decimal) and value.spelling != str(value):
-        row.remark("a number is trained as it was written, such as 1.50", is_new=True)
+        row.note("a number is trained as it was written, such as 1.50", is_new=True)
 
 
 def _tool_call(given: Any, row: Row) -> dict[str, Any]:
@@ -142,7 +142,7 @@ def _tool_call(given: Any, row: Row) -> dict[str, Any]:
         raise UserError(f"A tool call has no name: {given!r:.100}.")
     key = next(filter(function.get, ("arguments", "parameters", "args", "input")), "arguments")
     if key != "arguments":
-        row.remark(f"a call's {key!r} are written as its arguments", is_new=True)
+        row.note(f"a call's {key!r} are written as its arguments", is_new=True)
     arguments = as_structure(function.get(key) or {}, dict, "A tool call's arguments")
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

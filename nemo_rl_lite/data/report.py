@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_lite.data.row import Remark
+from nemo_rl_lite.data.row import Note
 
 
 @dataclass(frozen=True)
-class Account:
+class SourceReport:
     path: str
     files: list[str] = field(default_factory=list)
     used: list[str] = field(default_factory=list)
     """The columns that give the tokens or the answer."""
     unused: list[str] = field(default_factory=list)
     """In GRPO, reward functions get these too."""
-    remarks: list[tuple[Remark, int | None]] = field(default_factory=list)
+    remarks: list[tuple[Note, int | None]] = field(default_factory=list)
     """Each with the number of rows that it is about, if it is about rows."""
 
     def lines(self, are_warnings: bool) -> list[str]:
@@ -38,16 +38,16 @@ class Account:
         }
 
 
-def account_of(path: str, files: Iterable[Path], facts: dict[str, Any]) -> Account:
+def account_of(path: str, files: Iterable[Path], facts: dict[str, Any]) -> SourceReport:
     """From a cache entry's facts. One of format 1 has none of these."""
-    remarks = [(Remark(*remark), rows) for remark, rows in facts.get("remarks", [])]
-    return Account(path, list(map(str, files)), facts.get("used", []), facts.get("unused", []), remarks)
+    remarks = [(Note(*remark), rows) for remark, rows in facts.get("remarks", [])]
+    return SourceReport(path, list(map(str, files)), facts.get("used", []), facts.get("unused", []), remarks)
 
 
-def never_met(leave_out: Collection[str], accounts: Iterable[Account]) -> list[str]:
+def never_met(leave_out: Collection[str], accounts: Iterable[SourceReport]) -> list[str]:
     said = "\n".join(remark.text for account in accounts for remark, _ in account.remarks if "leave_out" in remark.text)
     return [name for name in leave_out if repr(name.strip().lower()) not in said]
 
 
-def _line(remark: Remark, rows: int | None) -> str:
+def _line(remark: Note, rows: int | None) -> str:
     return remark.text if rows is None else f"{remark.text} ({rows:,} row{'s' * (rows != 1)})"

@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Formatter
 from typing import TYPE_CHECKING, Any
 
-from nemo_rl_lite.data.cells import Cells, as_text, parsed
+from nemo_rl_lite.data.formats.columns import Columns, as_text, parsed
 from nemo_rl_lite.data.row import DropRow, Row
 from nemo_rl_lite.errors import UserError
 
@@ -45,15 +45,15 @@ def pieces_of(template: str) -> list[tuple[str, str | None]]:
     return pieces
 
 
-def apply_prompt_files(cells: Cells, row: Row, source: "Source") -> None:
+def apply_prompt_files(cells: Columns, row: Row, source: "Source") -> None:
     if row.is_text and (source.prompt or source.system_prompt):
         raise UserError(f"Plain text has no prompt for a prompt file. Set it to none in data.{source.role}.")
     if source.system_prompt:
         row.system = "\n\n".join(filter(None, [source.system_prompt, row.system]))
-        row.remark("the system prompt file comes first", is_new=True)
+        row.note("the system prompt file comes first", is_new=True)
     if not source.prompt:
         return
-    row.remark("the prompt file wraps the question", is_new=True)
+    row.note("the prompt file wraps the question", is_new=True)
     if isinstance(row.prompt, str):
         row.prompt = _filled(source.prompt, row.prompt, cells)
         return
@@ -63,7 +63,7 @@ def apply_prompt_files(cells: Cells, row: Row, source: "Source") -> None:
     first["content"] = _filled(source.prompt, first["content"], cells)
 
 
-def _filled(template: str, question: str, cells: Cells) -> str:
+def _filled(template: str, question: str, cells: Columns) -> str:
     if not question.strip():
         raise DropRow
     text = ""
@@ -76,7 +76,7 @@ def _filled(template: str, question: str, cells: Cells) -> str:
     return text
 
 
-def _field(name: str, cells: Cells) -> str:
+def _field(name: str, cells: Columns) -> str:
     if column := cells.find(name):
         value: Any = cells.take(column)
         if cells.storage == "csv" and isinstance(value, str) and isinstance(items := parsed(value), list):

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from nemo_rl_lite.data.cells import Cells, as_structure
+from nemo_rl_lite.data.formats.columns import Columns, as_structure
 from nemo_rl_lite.data.row import Row
 from nemo_rl_lite.errors import UserError
 
@@ -11,12 +11,12 @@ IGNORED = -100
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
-def is_tokenised(cells: Cells, text_columns: Collection[str]) -> bool:
+def is_tokenised(cells: Columns, text_columns: Collection[str]) -> bool:
     """Ids alone say less than the text beside them, which tells the prompt from the reply."""
     return bool(cells.find("input_ids")) and (not cells.first(*text_columns) or bool(cells.first("labels", *_MASKS)))
 
 
-def read(cells: Cells, row: Row) -> None:
+def read(cells: Columns, row: Row) -> None:
     tokens = _numbers(cells, "input_ids", None) or []
     if any(not 0 <= token < 2**31 for token in tokens):
         raise UserError("'input_ids' has a number that is no token's id.")
@@ -32,12 +32,12 @@ def read(cells: Cells, row: Row) -> None:
     if len(sequences) > 1 or max(attended, default=1) > 1 or (positions and any(not positions[at] for at in kept[1:])):
         raise UserError("The row is several sequences packed together. Give each as a row; they are packed here.")
     row.tokenised = [tokens[index] for index in kept], bytearray(trained[index] for index in kept)
-    row.remark("'input_ids' are trained as they are, with no template", is_new=True)
+    row.note("'input_ids' are trained as they are, with no template", is_new=True)
     if (column := cells.find("text")) and isinstance(cells.present[column], str):
         row.reply = cells.present[column]  # to tell whether the ids are this tokenizer's
 
 
-def _numbers(cells: Cells, name: str, length: int | None) -> list[Any] | None:
+def _numbers(cells: Columns, name: str, length: int | None) -> list[Any] | None:
     if not (column := cells.find(name)) or cells.present[column] == "":
         return None
     numbers = as_structure(cells.take(column), list, f"The column {column!r}")

@@ -6,12 +6,12 @@ from dataclasses import replace
 from itertools import pairwise, takewhile
 from typing import Any
 
-from nemo_rl_lite.data.audit import Audit
-from nemo_rl_lite.data.markers import hidden
-from nemo_rl_lite.data.messages import REASONING_KEYS, reasoning_of
+from nemo_rl_lite.data.chat.omissions import OmissionChecker
+from nemo_rl_lite.data.chat.special_tokens import hidden
+from nemo_rl_lite.data.chat.template import ChatTemplate
+from nemo_rl_lite.data.chat.turns import INSTRUCTIONS, RESULTS, Turn
+from nemo_rl_lite.data.formats.messages import REASONING_KEYS, reasoning_of
 from nemo_rl_lite.data.row import Row
-from nemo_rl_lite.data.template import ChatTemplate
-from nemo_rl_lite.data.turns import INSTRUCTIONS, RESULTS, Turn
 from nemo_rl_lite.replies.reasoning import CLOSING, OPENING
 
 
@@ -25,7 +25,7 @@ def with_replies_adapted(template: ChatTemplate, turns: list[Turn], row: Row) ->
     if not has_calls or not template.writes_calls:
         return turns
     if not template.closes_lone_calls and any(len(turn.calls) == 1 for turn in turns):
-        row.remark("a lone tool call is closed as the template closes several", is_new=True)
+        row.note("a lone tool call is closed as the template closes several", is_new=True)
     for turn in turns:
         # Harmony has one place for both, and its template fails on a turn that has the two.
         clashes = template.is_harmony and reasoning_of(turn.message)
@@ -42,7 +42,7 @@ def with_tools_shown(template: ChatTemplate, turns: list[Turn], variables: dict[
     if not tools or template.writes_tools or not template.writes_calls:
         return turns
     variables["tools"] = None
-    row.remark("the tools are listed in the system prompt", is_new=True)
+    row.note("the tools are listed in the system prompt", is_new=True)
     listing = "\n".join(["You can call these tools:", *(json.dumps(tool, ensure_ascii=False) for tool in tools)])
     if turns[0].role not in INSTRUCTIONS:
         return [Turn({"role": "system", "content": listing}, 1), *turns]
@@ -50,7 +50,7 @@ def with_tools_shown(template: ChatTemplate, turns: list[Turn], variables: dict[
 
 
 def with_instructions_adapted(
-    audit: Audit, turns: list[Turn], variables: dict[str, Any], for_generation: bool, row: Row
+    audit: OmissionChecker, turns: list[Turn], variables: dict[str, Any], for_generation: bool, row: Row
 ) -> list[Turn]:
     """The least change after which every system and developer message is written."""
 
@@ -71,7 +71,7 @@ def with_instructions_adapted(
             changes.append(change)
             if is_whole(candidate):
                 for change in changes:
-                    row.remark(change, is_new=True)
+                    row.note(change, is_new=True)
                 return candidate
     return turns
 
@@ -88,7 +88,7 @@ def _hide_quoted_tags(template: ChatTemplate, turn: Turn, row: Row) -> None:
         rest = pattern.sub(lambda tag: hidden(tag.group()), rest)
     if rest != content[start:]:
         turn.message = turn.message | {"content": content[:start] + rest}
-        row.remark("further reasoning tags in a reply are kept where they are", is_new=True)
+        row.note("further reasoning tags in a reply are kept where they are", is_new=True)
 
 
 def _name_reasoning(template: ChatTemplate, turn: Turn, row: Row) -> None:
@@ -104,7 +104,7 @@ def _name_reasoning(template: ChatTemplate, turn: Turn, row: Row) -> None:
     elif not given or given in map(message.get, template.reasoning_keys):
         return
     turn.message = {name: value for name, value in message.items() if name not in REASONING_KEYS} | {key: given}
-    row.remark(f"reasoning is given to the chat template as {key!r}", is_new=True)
+    row.note(f"reasoning is given to the chat template as {key!r}", is_new=True)
 
 
 def _one_call_a_turn(turns: list[Turn], row: Row) -> list[Turn]:
@@ -123,7 +123,7 @@ def _one_call_a_turn(turns: list[Turn], row: Row) -> list[Turn]:
         for call, result in zip(turn.calls, results, strict=True):
             spread += [replace(turn, message=turn.message | {"tool_calls": [call]}), result]
             turn = Turn({"role": "assistant", "content": ""}, turn.number, turn.is_trained)
-        row.remark("parallel tool calls are written one after another, each with its result", is_new=True)
+        row.note("parallel tool calls are written one after another, each with its result", is_new=True)
     return spread
 
 

@@ -11,11 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from nemo_rl_lite.data.folders import compression, file_format
-from nemo_rl_lite.data.json_files import read_json
-from nemo_rl_lite.data.records import MAX_ROW_SIZE, TOO_LARGE, Record
+from nemo_rl_lite.data.readers.csv_files import read_table
+from nemo_rl_lite.data.readers.json_files import read_json
+from nemo_rl_lite.data.readers.records import MAX_ROW_SIZE, TOO_LARGE, Record
 from nemo_rl_lite.data.sources import Source
-from nemo_rl_lite.data.tables import read_table
+from nemo_rl_lite.data.splits import compression, file_format
 from nemo_rl_lite.errors import UserError
 
 

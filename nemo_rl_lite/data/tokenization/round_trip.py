@@ -5,7 +5,7 @@ import unicodedata
 
 import tokenizers
 
-from nemo_rl_lite.data.markers import BREAK, any_of
+from nemo_rl_lite.data.chat.special_tokens import BREAK, any_of
 from nemo_rl_lite.data.row import Row
 from nemo_rl_lite.errors import UserError
 
@@ -56,7 +56,7 @@ class RoundTrip:
                 if not (loss := first_loss(self._backend, f"a{character}a")):
                     self._sound.add(character)
                 elif unicodedata.category(character).startswith("C"):  # nothing that a reader would miss
-                    row.remark("the tokenizer has no token for an unprintable character, which is left out", True)
+                    row.note("the tokenizer has no token for an unprintable character, which is left out", True)
                 else:
                     self._lose(loss, row)
         return None
@@ -67,4 +67,4 @@ class RoundTrip:
                 f"The tokenizer does not give back what it is given: {loss}. "
                 f"Set policy.tokenizer.name to the model's own tokenizer, or data.leave_out=[{OPT_OUT}] to accept this."
             )
-        row.remark(f"the tokenizer changes some text, and {OPT_OUT!r} is accepted (data.leave_out)")
+        row.note(f"the tokenizer changes some text, and {OPT_OUT!r} is accepted (data.leave_out)")

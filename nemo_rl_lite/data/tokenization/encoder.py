@@ -7,13 +7,13 @@ from typing import Any
 
 from tokenizers import Encoding
 
-from nemo_rl_lite.data.conversation import Writer
-from nemo_rl_lite.data.markers import BREAK
-from nemo_rl_lite.data.messages import reasoning_of
-from nemo_rl_lite.data.round_trip import OPT_OUT, RoundTrip
+from nemo_rl_lite.data.chat.renderer import ConversationRenderer
+from nemo_rl_lite.data.chat.special_tokens import BREAK
+from nemo_rl_lite.data.chat.turns import RESULTS, Turn
+from nemo_rl_lite.data.formats.messages import reasoning_of
 from nemo_rl_lite.data.row import Message, Row
-from nemo_rl_lite.data.tokenizer import Tokenizer
-from nemo_rl_lite.data.turns import RESULTS, Turn
+from nemo_rl_lite.data.tokenization.round_trip import OPT_OUT, RoundTrip
+from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies.reasoning import END_THINK, THINK
 
@@ -37,7 +37,7 @@ class Encoder:
         trial = self.backend.encode("a")
         self.bos = trial.ids[: len(list(takewhile(bool, trial.special_tokens_mask)))]
         self.backend.post_processor = None  # it may trim white space from the offsets
-        self.writer = Writer(self.template) if self.template else None
+        self.writer = ConversationRenderer(self.template) if self.template else None
         self.round_trip = RoundTrip(self.backend, accepts_loss=OPT_OUT in leave_out)
 
     def prompt(self, row: Row) -> list[int]:
@@ -64,7 +64,7 @@ class Encoder:
         if row.reply and isinstance(row.reply, str):
             text, decoded = ("".join(one.split()) for one in (row.reply, self.backend.decode(tokens, False)))
             if text[:20] not in decoded:
-                row.remark("'input_ids' do not spell the row's 'text' in this tokenizer; they may be another's", True)
+                row.note("'input_ids' do not spell the row's 'text' in this tokenizer; they may be another's", True)
         mask[:1] = bytes(len(mask[:1]))  # nothing predicts the first token
         return tokens, mask
 
@@ -120,7 +120,7 @@ class Encoder:
         elif row.system and row.system.strip() not in (own := turns[0].message["content"]):
             joined = row.system if own.strip() in row.system else f"{row.system}\n\n{own}"
             turns[0].message = turns[0].message | {"content": joined}
-            row.remark("the system prompt goes before the row's own system message", is_new=True)
+            row.note("the system prompt goes before the row's own system message", is_new=True)
         for turn in turns:
             turn.message = self._guarded(turn.message, row, is_result=turn.role in RESULTS)
         return turns
@@ -130,9 +130,9 @@ class Encoder:
         for name, value in row.switches.items():
             if self.template and self.template.reads(name) and name not in variables:
                 variables[name] = value
-                row.remark(f"{name!r} is given to the chat template", is_new=True)
+                row.note(f"{name!r} is given to the chat template", is_new=True)
             elif name not in variables:
-                row.remark(f"the chat template does not read {name!r}")
+                row.note(f"the chat template does not read {name!r}")
         if "tools" in variables:
             variables["tools"] = self._guarded(variables["tools"], row)
         return variables
@@ -147,11 +147,11 @@ class Encoder:
         stays_token = not is_result and (is_raw if self.rows_hold_markers is None else self.rows_hold_markers)
         for marker in found:
             if stays_token:
-                row.remark(f"{marker} in a row is a control token (data.rows_hold_markers)")
+                row.note(f"{marker} in a row is a control token (data.rows_hold_markers)")
             elif is_result:
-                row.remark(f"{marker} in a tool's result stays text", is_new=True)
+                row.note(f"{marker} in a tool's result stays text", is_new=True)
             else:
-                row.remark(f"{marker} in a row stays text, unless data.rows_hold_markers=true", True, is_new=True)
+                row.note(f"{marker} in a row stays text, unless data.rows_hold_markers=true", True, is_new=True)
         return value if stays_token else as_text
 
     def _raw(self, row: Row, text: str | list[Message]) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl_lite.data.cache import Cache, Released
-from nemo_rl_lite.data.indexed import Sequences
-from nemo_rl_lite.data.rows import Part
+from nemo_rl_lite.data.cache.indexed_dataset import Sequences
+from nemo_rl_lite.data.cache.store import Cache, Released
+from nemo_rl_lite.data.dataset import Part
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.storage.checksums import file_digest

@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from nemo_rl_lite.data.round_trip import WIDE_PROBES
+from nemo_rl_lite.data.tokenization.round_trip import WIDE_PROBES
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import families, hub
 

@@ -10,11 +10,11 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from nemo_rl_lite.data.markers import restored
-from nemo_rl_lite.data.messages import REASONING_KEYS, reasoning_of
+from nemo_rl_lite.data.chat.special_tokens import restored
+from nemo_rl_lite.data.chat.template import ChatTemplate, trial_tool
+from nemo_rl_lite.data.chat.turns import INSTRUCTIONS, RESULTS, Turn
+from nemo_rl_lite.data.formats.messages import REASONING_KEYS, reasoning_of
 from nemo_rl_lite.data.row import Message, Row
-from nemo_rl_lite.data.template import ChatTemplate, trial_tool
-from nemo_rl_lite.data.turns import INSTRUCTIONS, RESULTS, Turn
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies.reasoning import END_THINK, THINK
 
@@ -30,7 +30,7 @@ class Omission(NamedTuple):
     turn: int
 
 
-class Audit:
+class OmissionChecker:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self._known: dict[Any, list[Omission] | None] = {}
@@ -67,7 +67,7 @@ class Audit:
             if not self._is_written(str(function.get("name", "")), text):
                 raise self.refusal(f"the tool {function.get('name')!r}", "tools")
             if not all(self._is_written(one, text) for one in _texts_in(function, only=("description", "enum"))):
-                row.remark("the chat template leaves out some of the tools' descriptions")
+                row.note("the chat template leaves out some of the tools' descriptions")
 
     def refusal(self, what: str, opt_out: str | None = None) -> UserError:
         other = f", or data.leave_out=[{opt_out}] to do without" if opt_out else ""
@@ -116,7 +116,7 @@ class Audit:
                 continue
             if key in _MUST_BE_SEEN:
                 raise self.refusal(f"the {key!r} of message {turn.number}", key)
-            row.remark(f"the chat template does not write the {key!r} of {turn.role} messages")
+            row.note(f"the chat template does not write the {key!r} of {turn.role} messages")
 
     def _is_written(self, value: str, text: str) -> bool:
         value = restored(value).strip()

@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from nemo_rl_lite.data.markers import restored
-from nemo_rl_lite.data.messages import reasoning_of
-from nemo_rl_lite.data.template import ChatTemplate
-from nemo_rl_lite.data.turns import Turn
+from nemo_rl_lite.data.chat.special_tokens import restored
+from nemo_rl_lite.data.chat.template import ChatTemplate
+from nemo_rl_lite.data.chat.turns import Turn
+from nemo_rl_lite.data.formats.messages import reasoning_of
 from nemo_rl_lite.replies.reasoning import CLOSING, OPENING, TAGS, open_tag
 
 _EMPTY_BLOCK = re.compile(rf"(?:(?:{OPENING.pattern})\s*)?(?:{CLOSING.pattern})\s*")

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from nemo_rl_lite.algorithms.base import RowFormat
-from nemo_rl_lite.data import companions, tokenised
-from nemo_rl_lite.data.cells import Cells, as_text, folded
-from nemo_rl_lite.data.messages import MessageReader, holds_messages, remark_on_spelling
-from nemo_rl_lite.data.prompt_files import apply_prompt_files
+from nemo_rl_lite.data.formats import extra_columns, pretokenized
+from nemo_rl_lite.data.formats.columns import Columns, as_text, folded
+from nemo_rl_lite.data.formats.messages import MessageReader, holds_messages, remark_on_spelling
+from nemo_rl_lite.data.formats.prompt_files import apply_prompt_files
 from nemo_rl_lite.data.row import DropRow, Message, Row
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
@@ -48,14 +48,14 @@ def no_shape(names: Iterable[str], source: Source) -> str:
 def recognise(values: dict[str, Any], storage: str, source: Source, row_format: RowFormat) -> Row:
     """Raises `DropRow` for a row with nothing to learn from."""
     row = Row("")
-    cells = Cells(_without_left_out(values, source, row) if source.leave_out else values, storage)
+    cells = Columns(_without_left_out(values, source, row) if source.leave_out else values, storage)
     row.used = cells.used
     if (
         row_format == RowFormat.DEMONSTRATIONS
         and not source.keys
-        and tokenised.is_tokenised(cells, text_columns=_REPLY_OF)
+        and pretokenized.is_tokenised(cells, text_columns=_REPLY_OF)
     ):
-        tokenised.read(cells, row)
+        pretokenized.read(cells, row)
         return row
 
     reader = MessageReader(row, storage, source.leave_out)
@@ -71,27 +71,27 @@ def recognise(values: dict[str, Any], storage: str, source: Source, row_format: 
         parts = as_text(row.prompt, column), cells.text(extra)
         row.prompt = "\n\n".join(part for part in parts if part.strip())
     if shape == "instruction" and isinstance(row.prompt, str) and not source.prompt_file:
-        row.prompt = companions.with_context(row.prompt, cells, row)
+        row.prompt = extra_columns.with_context(row.prompt, cells, row)
 
     if row_format == RowFormat.PROMPTS:
         row.columns = {name: value for name, value in values.items() if name not in in_prompt}
         _read_answer(cells, row, source, shape, column)
     else:
         _read_reply(cells, row, source, shape, column, reader)
-    companions.read(cells, row, reader, is_sft=row_format != RowFormat.PROMPTS and not source.output_key)
+    extra_columns.read(cells, row, reader, is_sft=row_format != RowFormat.PROMPTS and not source.output_key)
     apply_prompt_files(cells, row, source)
-    companions.check_the_rest(cells, row, source, row_format)
+    extra_columns.check_the_rest(cells, row, source, row_format)
     return row
 
 
 def _without_left_out(values: dict[str, Any], source: Source, row: Row) -> dict[str, Any]:
     for name in set(map(folded, values)).intersection(source.leave_out):
         was_read = name in (*_REPLY_OF, *_REPLIES, "system", "tools", "chat_template_kwargs")
-        row.remark(f"the column {name!r} is left out (data.leave_out)", is_new=was_read)
+        row.note(f"the column {name!r} is left out (data.leave_out)", is_new=was_read)
     return {name: value for name, value in values.items() if folded(name) not in source.leave_out}
 
 
-def _prompt_column(cells: Cells, source: Source) -> tuple[str, str]:
+def _prompt_column(cells: Columns, source: Source) -> tuple[str, str]:
     """The shape, and the column that holds its prompt."""
     for setting, name in source.keys.items():
         if not cells.find(name) and not cells.has(name):
@@ -109,7 +109,7 @@ def _prompt_column(cells: Cells, source: Source) -> tuple[str, str]:
     raise UserError(no_shape(cells.present, source))
 
 
-def _reply_names(cells: Cells, source: Source, shape: str, prompt_column: str) -> list[str]:
+def _reply_names(cells: Columns, source: Source, shape: str, prompt_column: str) -> list[str]:
     """Where the reply may be, best first."""
     if source.output_key:
         return [source.output_key]
@@ -121,7 +121,9 @@ def _reply_names(cells: Cells, source: Source, shape: str, prompt_column: str) -
     return [name for name in names if name != folded(prompt_column)]
 
 
-def _read_reply(cells: Cells, row: Row, source: Source, shape: str, prompt_column: str, reader: MessageReader) -> None:
+def _read_reply(
+    cells: Columns, row: Row, source: Source, shape: str, prompt_column: str, reader: MessageReader
+) -> None:
     names = _reply_names(cells, source, shape, prompt_column)
     has_own_reply = isinstance(row.prompt, list) and any(turn["role"] == "assistant" for turn in row.prompt)
     column = cells.find(names[0]) if names else None
@@ -149,7 +151,7 @@ def _read_reply(cells: Cells, row: Row, source: Source, shape: str, prompt_colum
         )
 
 
-def _other_reply(cells: Cells, names: list[str]) -> str | None:
+def _other_reply(cells: Columns, names: list[str]) -> str | None:
     """A reply that is missing in one row is not made up for by a bare answer, or by another column's solution."""
     there = [name for name in names if cells.has(name)]
     if there and there[0] in _REPLIES:  # a table of several shapes has several of these
@@ -157,7 +159,7 @@ def _other_reply(cells: Cells, names: list[str]) -> str | None:
     return cells.first(*there[:1])
 
 
-def _read_answer(cells: Cells, row: Row, source: Source, shape: str, prompt_column: str) -> None:
+def _read_answer(cells: Columns, row: Row, source: Source, shape: str, prompt_column: str) -> None:
     names = _reply_names(cells, source, shape, prompt_column)
     replies = [] if shape == "problem" and not source.output_key else names
     column = cells.find(source.output_key) if source.output_key else cells.find("answer") or cells.first(*replies)
@@ -175,10 +177,10 @@ def _read_answer(cells: Cells, row: Row, source: Source, shape: str, prompt_colu
         last = row.prompt[-1]
         has_answer = bool(found or source.output_key or cells.has("answer")) or not source.rewards_take_answer
         if _is_marked_as_opening(last) or (folded(prompt_column) == "prompt" and has_answer):
-            row.remark("sampling continues the prompt's last turn, which is the assistant's", is_new=True)
+            row.note("sampling continues the prompt's last turn, which is the assistant's", is_new=True)
         elif column:
             row.prompt.pop()
-            row.remark(
+            row.note(
                 f"the assistant's last turn is left out, as {column!r} is the answer; prefix=true on it continues it",
                 True,
             )
@@ -190,7 +192,7 @@ def _read_answer(cells: Cells, row: Row, source: Source, shape: str, prompt_colu
         cells.take(found)
     is_blank = reference in (None, []) or not str(reference).strip()
     if is_blank and source.rewards_take_answer and not source.has_own_rewards:
-        row.remark("the answer is empty, so the rewards that read it give no score", True)
+        row.note("the answer is empty, so the rewards that read it give no score", True)
 
 
 def _is_marked_as_opening(turn: Message) -> bool:

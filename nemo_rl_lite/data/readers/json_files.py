@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from nemo_rl_lite.data.cells import Decimal
-from nemo_rl_lite.data.json_layouts import AS_LINES, rows_within
-from nemo_rl_lite.data.records import MAX_ROW_SIZE, TOO_LARGE, Record, checked
+from nemo_rl_lite.data.formats.columns import Decimal
+from nemo_rl_lite.data.readers.json_layouts import AS_LINES, rows_within
+from nemo_rl_lite.data.readers.records import MAX_ROW_SIZE, TOO_LARGE, Record, checked
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
 

@@ -1,0 +1,1 @@
+"""Stores tokenised data and tokenizers on disk, under a hash of their inputs."""

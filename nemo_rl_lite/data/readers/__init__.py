@@ -1,0 +1,1 @@
+"""Reads JSON, CSV, Parquet and Arrow files, and hub datasets, into records."""

@@ -1,0 +1,1 @@
+"""Loads the tokenizer, encodes rows and decodes completions."""
