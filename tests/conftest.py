@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -8,12 +9,18 @@ from nemo_rl_lite.preflight.hardware import local_gpus
 
 os.environ.update(HF_HUB_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ.pop("RAY_ADDRESS", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process that a test starts compiles the package again
+gc.set_threshold(100_000)  # by default, importing torch and transformers sets off hundreds of collections
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not local_gpus():
             item.add_marker(pytest.mark.skip(reason="There is no NVIDIA GPU."))
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

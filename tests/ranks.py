@@ -8,6 +8,7 @@ import warnings
 from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest.mock import patch
 
 import cloudpickle
 
@@ -89,8 +90,8 @@ def _serve(pipe, plan, rank, rendezvous, model_folder, environment):
     if plan.device == "cuda":
         os.environ.update(gpu_environment(rank, plan.layout.world_size, list(local_gpus())))
     else:
-        cores, runner = sorted(os.sched_getaffinity(0)), int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
-        os.sched_setaffinity(0, [cores[(runner + rank) % len(cores)]])
+        # A worker that sees one core starts one thread. It is not pinned, so it runs on whichever core is free.
+        patch("os.sched_getaffinity", return_value={0}).start()
     worker = None
     while True:
         function, arguments = cloudpickle.loads(pipe.recv_bytes())

@@ -8,8 +8,10 @@ import subprocess
 import threading
 from collections.abc import Callable
 
-from pebble import ProcessPool
+from pebble import CONSTS, ProcessPool
 
+POLL_SECONDS = 0.02
+"""How soon a pool notices a time-out, a dead process or its own end. Pebble's default is 0.1."""
 MARK = "NEMO_RL_LITE_REWARD"
 # Once its input closes, it ends the process group, and first those who left that but still have the mark.
 WATCHER = f"""
@@ -20,6 +22,7 @@ kill -KILL $(grep -lszxF "{MARK}=$0" /proc/[0-9]*/environ | cut -d/ -f3) 0
 
 
 def start_pool(size: int, prepare: Callable[[], object] | None = None) -> ProcessPool:
+    CONSTS.sleep_unit = POLL_SECONDS
     # A fork would copy the locks of Ray's threads.
     return ProcessPool(size, initializer=_settle_in, initargs=(prepare,), context=multiprocessing.get_context("spawn"))
 

@@ -4,11 +4,13 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+from jinja2 import Environment, StrictUndefined, Template
 
 from nemo_rl_lite.driver.tracking import lines
 from nemo_rl_lite.errors import UserError
@@ -57,17 +59,13 @@ def check_room(file: Path) -> None:
 
 def write(file: Path, folders: Mapping[str, Path], samples: Sequence[dict[str, Any]] = ()) -> None:
     """Overlays the runs in `folders`."""
-    from jinja2 import Environment, StrictUndefined
-
     check_room(file)
     runs = {name: list(lines.read(folder / lines.METRICS)) for name, folder in folders.items()}
     logged = {key for run in runs.values() for line in run for key, value in line.items() if value is not None}
     first = FIRST_WITH_REWARDS if "train/completion_length" in logged or "val/reward" in logged else FIRST
     names = [name for name in first if name in logged]
     names += sorted(name for name in logged - {"step", *first} if not name.startswith("time/") or name == "time/step")
-    source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-    template = Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined).from_string(source)
-    page = template.render(
+    page = _template().render(
         title=file.parent.name,
         runs=list(runs),
         charts=[_chart(name, list(runs.values())) for name in names],
@@ -78,6 +76,12 @@ def write(file: Path, folders: Mapping[str, Path], samples: Sequence[dict[str, A
         dashes=lambda at: 3 * (at // len(COLOURS)),
     )
     atomic_files.write_text(file, page.encode(errors="replace").decode())  # JSON can hold half of a character
+
+
+@cache
+def _template() -> Template:
+    source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+    return Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined).from_string(source)
 
 
 def _by_split(samples: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:

@@ -20,7 +20,14 @@ def peak_flops(plan: Plan) -> float:
         for name, tflops in DATA_SHEETS.items():
             if name in torch.cuda.get_device_name():
                 return tflops * 1e12
-    size = 4096 if plan.device == "cuda" else 1024
+    size = _saturating_size(plan.device)
     square = torch.rand(size, size, dtype=getattr(torch, plan.precision), device=plan.device)
     seconds = min(timeit.repeat(lambda: product(square, square.T)[0, 0].item(), number=1, repeat=5))
     return 2 * size**3 / seconds
+
+
+def _saturating_size(device: str) -> int:
+    """Returns the side of a square matrix that is large enough to keep the device busy."""
+    if device == "cuda":
+        return 4096
+    return 512 if torch.get_num_threads() == 1 else 1024
