@@ -31,7 +31,11 @@ def gradients(worker: Any) -> dict[str, np.ndarray]:
     from nemo_rl_lite.worker.megatron import weights
 
     dense = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    trained = [one for one in worker.backend.trained if worker.backend.model.get_parameter(one.parameter).requires_grad]
+    trained = [
+        one
+        for one in worker.backend.trained_weight_map
+        if worker.backend.model.get_parameter(one.parameter).requires_grad
+    ]
     whole = {}
     for name, of_expert in {mapped.parameter: mapped.is_expert for mapped in trained}.items():
         parameter = worker.backend.model.get_parameter(name)
@@ -45,6 +49,6 @@ def gradients(worker: Any) -> dict[str, np.ndarray]:
 
 def move_cache(worker: Any) -> None:
     """Makes the next KV cache lie elsewhere, as it may after training, and spoils the old one."""
-    worker.in_the_way = worker.sampler.cache.data.fill_(float("nan"))
+    worker.in_the_way = worker.sampler.kv_cache.data.fill_(float("nan"))
     worker.sampler.release()
-    worker.sampler.cache.data = worker.sampler.cache.anchor
+    worker.sampler.kv_cache.data = worker.sampler.kv_cache.anchor

@@ -117,9 +117,9 @@ class Worker(GenerationCalls, TrainCalls):
     def _peak_memory(self) -> int:
         """Returns the largest peak of any rank, in bytes."""
         if self.plan.device == "cuda":
-            own_peak = torch.cuda.max_memory_allocated()
+            local_peak = torch.cuda.max_memory_allocated()
         else:
-            own_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        peak = torch.tensor(own_peak, device=self.plan.device)
+            local_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = torch.tensor(local_peak, device=self.plan.device)
         dist.all_reduce(peak, dist.ReduceOp.MAX)
         return int(peak)

@@ -25,7 +25,7 @@ from triton.runtime.jit import JITFunction
 
 from nemo_rl_lite.worker.megatron.lora import Adapters
 from nemo_rl_lite.worker.megatron.model import build_model
-from nemo_rl_lite.worker.megatron.weight_map import own_mapping
+from nemo_rl_lite.worker.megatron.weight_map import local_weight_map
 from nemo_rl_lite.worker.ops.rope import Rope
 
 
@@ -83,7 +83,7 @@ def fake_gpu(plan):
                 order = np.arange(plan.model.experts.count)
                 dispatcher.sort_input_by_local_experts = dispatcher.restore_output_by_local_experts = order
         if plan.uses_lora:
-            Adapters(plan, model, own_mapping(plan))
+            Adapters(plan, model, local_weight_map(plan))
         yield model, Rope(plan, Path(plan.model_name)), launches
 
 

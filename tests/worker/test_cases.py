@@ -149,7 +149,7 @@ def test_what_a_rank_saves_for_backward_falls_with_cp_and_holds_the_prompt_once(
 def test_gradients_and_the_kv_cache_take_turns_in_memory(model):
     def held(worker):
         [buffer] = worker.backend.optimizer.ddp.buffers
-        return buffer.grad_data.untyped_storage().nbytes() > 0, worker.sampler.cache.data.ndim > 1
+        return buffer.grad_data.untyped_storage().nbytes() > 0, worker.sampler.kv_cache.data.ndim > 1
 
     with policy_for(plan_for(model)) as policy:
         policy.workers.apply(lambda worker: setattr(type(worker.plan), "frees_gradients", True))  # as on a GPU

@@ -100,7 +100,7 @@ def test_the_latent_cache_holds_one_short_vector_a_token(tmp_path, changes):
     model, [sample] = save_tiny_model("deepseek_v3", tmp_path, **changes), random_samples(lone=[30], groups=())
     with policy_for(plan_for(model)) as policy:
         completions = policy.sample(requests())
-        assert policy.workers.apply(lambda worker: worker.sampler.cache.data[:, :, 0].shape) == [(5, 1, 1, 10 + 6)]
+        assert policy.workers.apply(lambda worker: worker.sampler.kv_cache.data[:, :, 0].shape) == [(5, 1, 1, 10 + 6)]
         assert_trainer_agrees(policy, requests(), completions)
         expected = hf_logprobs(load_hf(model), sample).detach()
         np.testing.assert_allclose(policy.logprobs([sample])[0][sample.mask], expected, atol=1e-4)

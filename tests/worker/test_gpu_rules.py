@@ -40,16 +40,16 @@ def decode_and_train(plan, trains=True):
 
     from nemo_rl_lite.planning.packing import pack, to_segments
     from nemo_rl_lite.worker.generation.decode import Decoder
-    from nemo_rl_lite.worker.generation.kv_cache import KVCache
     from nemo_rl_lite.worker.generation.model_runner import ModelRunner
     from nemo_rl_lite.worker.megatron.model import run_stage
+    from nemo_rl_lite.worker.megatron.stage import MegatronStage
     from nemo_rl_lite.worker.ops.attention import PackedAttentionContext
     from nemo_rl_lite.worker.ops.device import to_device
     from nemo_rl_lite.worker.ops.head import Head
     from tests.worker.fake_gpu import Operators, fake_gpu
 
     with fake_gpu(plan) as (model, rope, launches):
-        decoder = Decoder(ModelRunner(plan, model.eval(), rope, KVCache(plan)), 8, TRUNCATED)
+        decoder = Decoder(ModelRunner(plan, MegatronStage(model.eval()), rope), 8, TRUNCATED)
         decoder.load([], [])
         decoder.compute()  # as before a capture
         with Operators(launches, in_graph=True):
@@ -65,7 +65,7 @@ def decode_and_train(plan, trains=True):
             weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
             head = Head(weight, SamplingParams(VOCAB), parallel_state.get_tensor_model_parallel_group(), 64)
             trained = hidden[to_device(batch.trained_at, "cuda")]
-            head.logprobs_and_gradient(trained, to_device(batch.targets, "cuda"), lambda _, logprobs: logprobs)
+            head.logprobs_and_gradient(trained, to_device(batch.targets[:, None], "cuda"), lambda _, x: x)
             # `backward()` does not run on fake tensors, so attention's own is called directly.
             q, k = (hidden.new_zeros(len(hidden), heads, 16) for heads in (4, 2))
             for spans in filter(None, (context.full, context.windowed)):
@@ -83,7 +83,7 @@ def test_the_decode_step_and_the_training_forward_keep_to_them(tmp_path, family,
     plan = plan_for(save_tiny_model(family, tmp_path, **SIZES), settings, device="cuda", workers=1)
     assert plan.uses_graphs
     decoding, training = in_a_fork(decode_and_train, plan)
-    assert {"_attend_to_own", "_swiglu", "_find_min_logit", "_choose"} <= decoding
+    assert {"_attend_to_suffixes", "_swiglu", "_find_min_logit", "_sample_tokens"} <= decoding
     assert {"_flash_attention_forward", "_flash_attention_backward", "_rotate", "_into_gradient"} <= training
     assert ("_product" in decoding) == ("_grouped_mm" in training) == (family in MOE_FAMILIES)
 

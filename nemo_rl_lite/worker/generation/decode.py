@@ -1,4 +1,4 @@
-"""Decode steps for a fixed number of rows. On a GPU a step is one CUDA graph, and a burst of them never waits."""
+"""Decode steps for a fixed batch size. On a GPU a step is one CUDA graph, and a burst of steps never waits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,18 +7,24 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from torch import Tensor
 
 from nemo_rl_lite.protocol.types import SamplingParams
-from nemo_rl_lite.worker.generation.decode_state import LIVE, OWN, SEED, SHARED, STATE, TOKEN, QueryTile, decode_state
-from nemo_rl_lite.worker.generation.kv_cache import TorchDecode, TritonDecode
+from nemo_rl_lite.worker.generation.decode_state import (
+    FIELD_COUNT,
+    LIVE,
+    PREFIX_LENGTH,
+    SEED,
+    SUFFIX_LENGTH,
+    TOKEN,
+    QueryTile,
+    decode_state,
+)
 from nemo_rl_lite.worker.generation.model_runner import ModelRunner
+from nemo_rl_lite.worker.generation.paged_attention import TorchDecodeContext, TritonDecodeContext
 from nemo_rl_lite.worker.generation.scheduler import SequenceState
-from nemo_rl_lite.worker.generation.token_sampling import choose
-from nemo_rl_lite.worker.megatron.compat import global_buffers
-from nemo_rl_lite.worker.megatron.model import run_stage
-from nemo_rl_lite.worker.ops.collectives import all_gather, all_reduce
+from nemo_rl_lite.worker.generation.token_sampling import sample_tokens
+from nemo_rl_lite.worker.ops.collectives import all_gather, all_reduce, local_shard
 from nemo_rl_lite.worker.ops.device import to_device, uses_triton
 from nemo_rl_lite.worker.ops.matmul import product
 from nemo_rl_lite.worker.ops.routes import chosen_experts, experts_on_host, route_hashes
@@ -26,51 +32,56 @@ from nemo_rl_lite.worker.ops.routes import chosen_experts, experts_on_host, rout
 
 @dataclass(frozen=True)
 class Burst:
-    """What some decode steps gave, as [rows, steps]."""
+    """The results of the decode steps between two syncs with the host, as [sequences, steps]."""
 
     tokens: np.ndarray
     logprobs: np.ndarray
-    marks: np.ndarray
+    route_hashes: np.ndarray
     experts: np.ndarray | None
-    """If routing is replayed: those of the tokens that were fed, as [rows, steps, layers with experts, top k]."""
+    """If routing is replayed: the experts of the tokens that were fed, as [sequences, steps, MoE layers, top k]."""
 
     @classmethod
-    def joined(cls, parts: Sequence["Burst"]) -> "Burst":
-        experts = [part.experts for part in parts if part.experts is not None]
+    def joined(cls, bursts: Sequence["Burst"]) -> "Burst":
+        experts = [burst.experts for burst in bursts if burst.experts is not None]
         return cls(
-            np.concatenate([part.tokens for part in parts]),
-            np.concatenate([part.logprobs for part in parts]),
-            np.concatenate([part.marks for part in parts]),
-            np.concatenate(experts) if experts else None,
+            tokens=np.concatenate([burst.tokens for burst in bursts]),
+            logprobs=np.concatenate([burst.logprobs for burst in bursts]),
+            route_hashes=np.concatenate([burst.route_hashes for burst in bursts]),
+            experts=np.concatenate(experts) if experts else None,
         )
 
 
 class Decoder:
-    """This pipeline stage's part of a step, on tensors whose addresses never change."""
+    """This pipeline stage's part of a decode step, on tensors whose addresses never change."""
 
-    def __init__(self, runner: ModelRunner, rows: int, distribution: SamplingParams) -> None:
-        self.plan = plan = runner.plan
-        self.runner, self.distribution, self.tile = runner, distribution, QueryTile.of(plan)
+    def __init__(self, runner: ModelRunner, batch_size: int, sampling: SamplingParams) -> None:
+        plan = runner.plan
+        self.plan = plan
+        self.runner = runner
+        self.groups = runner.groups
+        self.sampling = sampling
+        self.tile = QueryTile.of(plan)
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=plan.device)
 
-        self.state, self.tables = zeros(len(STATE), rows), zeros(rows, plan.page_table_width, dtype=torch.int32)
-        self.results = zeros(3, rows, plan.decode_steps_per_sync, dtype=torch.float32)
-        """Tokens, their log-probs, and marks of their experts."""
+        steps = plan.decode_steps_per_sync
+        self.state = zeros(FIELD_COUNT, batch_size)
+        self.page_tables = zeros(batch_size, plan.page_table_width, dtype=torch.int32)
+        self.results = zeros(3, batch_size, steps, dtype=torch.float32)
+        """Tokens, their log-probs, and route hashes."""
         self.experts = None
-        if plan.model.experts and plan.replays_routing:
-            choices = len(plan.model.experts.layers), plan.model.experts.top_k
-            self.experts = zeros(rows, plan.decode_steps_per_sync, *choices, dtype=torch.int32)
-        hidden = rows // plan.layout.sequence_shards, 1, plan.model.hidden_size
-        dtype = getattr(torch, plan.precision)
+        moe = plan.model.experts
+        if moe and plan.replays_routing:
+            self.experts = zeros(batch_size, steps, len(moe.layers), moe.top_k, dtype=torch.int32)
         # The stages form a ring: hidden states go forward, and tokens go from the last back to the first.
-        self.inbox = self.state[TOKEN] if runner.model.pre_process else zeros(*hidden, dtype=dtype)
-        self.outbox = self.state[TOKEN] if runner.model.post_process else zeros(*hidden, dtype=dtype)
+        self.inbox = self.state[TOKEN] if self.groups.is_first_stage else runner.new_hidden_states(batch_size)
+        self.outbox = self.state[TOKEN] if self.groups.is_last_stage else runner.new_hidden_states(batch_size)
         self.step = zeros(1)
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def capture(self, pool: Any) -> None:
+        """Records a step as a CUDA graph, with its memory from `pool`."""
         self.compute()  # compiles the kernels and opens the communicators
         self.graph = torch.cuda.CUDAGraph()
         # `torch.cuda.graph` would also collect garbage and empty the allocator's cache, which takes ten times as long.
@@ -81,16 +92,16 @@ class Decoder:
             self.compute()
             self.graph.capture_end()
         torch.cuda.current_stream().wait_stream(stream)
-        # Megatron replaces this buffer when a larger microbatch comes, and the graph would write to freed memory.
-        self.pinned_buffers = global_buffers()
+        self._scratch_buffers = self.runner.stage.scratch_buffers()  # or else the graph may write to freed memory
 
-    def load(self, rows: Sequence[SequenceState], fed: Sequence[int]) -> None:
-        """Each row will be fed its token number `fed`, and then its own samples."""
-        tables = np.zeros(self.tables.shape, np.int32)
-        if rows:
-            np.stack([row.table for row in rows], out=tables[: len(rows)])
-        self.state.copy_(to_device(decode_state(rows, fed, len(tables), self.tile), self.plan.device))
-        self.tables.copy_(to_device(tables, self.plan.device))
+    def load(self, sequences: Sequence[SequenceState], token_indices: Sequence[int]) -> None:
+        """Starts a burst, in which each sequence is fed its token at that index, and then its own samples."""
+        page_tables = np.zeros(self.page_tables.shape, np.int32)
+        if sequences:
+            np.stack([sequence.page_table for sequence in sequences], out=page_tables[: len(sequences)])
+        state = decode_state(sequences, token_indices, len(page_tables), self.tile)
+        self.state.copy_(to_device(state, self.plan.device))
+        self.page_tables.copy_(to_device(page_tables, self.plan.device))
         self.step.zero_()
 
     def advance(self) -> None:
@@ -99,51 +110,47 @@ class Decoder:
         else:
             self.compute()
 
-    def burst(self, rows: int, steps: int) -> Burst:
+    def burst(self, sequences: int, steps: int) -> Burst:
         """Waits for the steps since `load`. All stages must ask, since each number comes from one of them."""
-        pp_group = parallel_state.get_pipeline_model_parallel_group()
-        results = all_reduce(self.results, pp_group)
-        tokens, logprobs, marks = results.cpu().numpy()[:, :rows, :steps]
-        experts = None if self.experts is None else experts_on_host(self.experts, pp_group)[:rows, :steps]
-        return Burst(tokens.astype(int), logprobs, marks, experts)
+        results = all_reduce(self.results, self.groups.pp)
+        tokens, logprobs, hashes = results.cpu().numpy()[:, :sequences, :steps]
+        experts = None if self.experts is None else experts_on_host(self.experts, self.groups.pp)[:sequences, :steps]
+        return Burst(tokens.astype(int), logprobs, hashes, experts)
 
     def compute(self) -> None:
-        plan, state, model = self.plan, self.state, self.runner.model
-        kind = TritonDecode if plan.kernels.paged_attention and uses_triton(state) else TorchDecode
-        context = kind(state, self.tables, self.runner.rope, self.runner.cache)
-        if plan.model.experts:
-            context.token_counts = self._live_rows_of_expert_group()
-        if not model.pre_process:
-            model.set_input_tensor(self.inbox)
-        output = run_stage(model, state[TOKEN], context)
-        new = self.results.new_zeros(self.results.shape[:2])
-        if model.post_process:
-            tokens, logprobs = self._choose(*output)
-            new[0] = tokens
-            new[1] = logprobs
-            self.outbox.copy_(tokens)
+        """Runs one step. With Triton's kernels nothing in it waits for the host, so it can be captured."""
+        state = self.state
+        groups = self.groups
+        moe = self.plan.model.experts
+        uses_kernels = self.plan.kernels.paged_attention and uses_triton(state)
+        context_class = TritonDecodeContext if uses_kernels else TorchDecodeContext
+        context = context_class(state, self.page_tables, self.runner.rope, self.runner.kv_cache)
+        if moe:  # an MoE layer takes the tokens of its whole EP group
+            context.token_counts = all_gather(local_shard(state[LIVE], groups.tp), groups.ep)
+        hidden, head = self.runner.stage.forward(state[TOKEN], context, None if groups.is_first_stage else self.inbox)
+        step_results = self.results.new_zeros(self.results.shape[:2])
+        if head is None:
+            self.outbox.copy_(hidden)
         else:
-            self.outbox.copy_(output)
-        if plan.model.experts:
-            tp_group = parallel_state.get_tensor_model_parallel_group()
-            new[2] = route_hashes(plan.model.experts, context, state[SHARED] + state[OWN], tp_group)
+            tokens, logprobs = self._sample(hidden, head)
+            step_results[0] = tokens
+            step_results[1] = logprobs
+            self.outbox.copy_(tokens)
+        if moe:
+            step_results[2] = route_hashes(moe, context, state[PREFIX_LENGTH] + state[SUFFIX_LENGTH], groups.tp)
             if self.experts is not None:
-                chosen = chosen_experts(plan.model.experts, context, state[TOKEN], tp_group)
+                chosen = chosen_experts(moe, context, state[TOKEN], groups.tp)
                 self.experts.index_copy_(1, self.step, chosen[:, None])
-        self.results.index_copy_(2, self.step, new[..., None])
-        state[OWN].add_(1)
+        self.results.index_copy_(2, self.step, step_results[..., None])
+        state[SUFFIX_LENGTH].add_(1)
         self.step += 1
 
-    def _choose(self, hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
-        group = parallel_state.get_tensor_model_parallel_group()
-        hidden = all_gather(hidden, group) if self.plan.layout.sp else hidden
-        logits = all_gather(product(hidden, head.T), group, dim=1)
-        return choose(logits, self.distribution, self.state[SEED], self.state[OWN], self.plan.kernels.fused_head)
-
-    def _live_rows_of_expert_group(self) -> Tensor:
-        tp = parallel_state.get_tensor_model_parallel_group()
-        own = self.state[LIVE].chunk(tp.size())[tp.rank()]
-        return all_gather(own, parallel_state.get_expert_model_parallel_group())
+    def _sample(self, hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
+        if self.plan.layout.sp:
+            hidden = all_gather(hidden, self.groups.tp)
+        logits = all_gather(product(hidden, head.T), self.groups.tp, dim=1)
+        state = self.state
+        return sample_tokens(logits, self.sampling, state[SEED], state[SUFFIX_LENGTH], self.plan.kernels.fused_head)
 
 
 def run_pipeline(decoders: Sequence[Decoder], steps: int) -> None:
@@ -151,21 +158,27 @@ def run_pipeline(decoders: Sequence[Decoder], steps: int) -> None:
 
     In each tick a stage computes one, and then all pass their results round the ring at once, which cannot deadlock.
     """
-    group = parallel_state.get_pipeline_model_parallel_group()
-    stage, stages = group.rank(), group.size()
-    previous, following = (stage - 1) % stages, (stage + 1) % stages
+    group = decoders[0].groups.pp
+    stages = group.size()
+    previous_stage = (group.rank() - 1) % stages
+    next_stage = (group.rank() + 1) % stages
 
-    def at_work(of_stage: int, tick: int) -> Decoder | None:
-        turn = tick - of_stage
+    def decoder_on(stage: int, tick: int) -> Decoder | None:
+        turn = tick - stage
         return decoders[turn % stages] if 0 <= turn < steps * stages else None
 
     for tick in range(steps * stages + stages - 1):
+        current = decoder_on(group.rank(), tick)
+        if current:
+            current.advance()
+        if stages == 1:
+            continue
         transfers = []
-        if decoder := at_work(stage, tick):
-            decoder.advance()
-            if stages > 1:
-                transfers.append(dist.P2POp(dist.isend, decoder.outbox, group=group, group_peer=following))
-        if stages > 1 and (arriving := at_work(previous, tick)):
-            transfers.append(dist.P2POp(dist.irecv, arriving.inbox, group=group, group_peer=previous))
-        for transfer in dist.batch_isend_irecv(transfers) if transfers else ():
-            transfer.wait()
+        if current:
+            transfers.append(dist.P2POp(dist.isend, current.outbox, group=group, group_peer=next_stage))
+        arriving = decoder_on(previous_stage, tick)
+        if arriving:
+            transfers.append(dist.P2POp(dist.irecv, arriving.inbox, group=group, group_peer=previous_stage))
+        if transfers:
+            for transfer in dist.batch_isend_irecv(transfers):
+                transfer.wait()

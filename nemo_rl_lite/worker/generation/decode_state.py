@@ -1,4 +1,7 @@
-"""What a decode step knows of its rows, as one integer array that a CUDA graph can read."""
+"""What a decode step knows of its sequences, as one integer array that a CUDA graph can read.
+
+A sequence's prefix is the prompt that its group shares, less the last token. Its suffix is all that follows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,16 +12,31 @@ from nemo_rl_lite.planning.layout import TILE_QUERIES
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.generation.scheduler import SequenceState
 
-STATE = SHARED, OWN, MEMBERS, TOKEN, SEED, LIVE, LEADS, TILES = range(8)
-"""For each row: its prompt's tokens in the cache; its own; the rows of the tile that it leads, or 0 if an earlier row
-leads it; the token to feed; its seed; 0 if it is padding. Then each tile's first row, and the number of tiles."""
-LATENT_TILE_HEADS, LATENT_TILE_QUERIES = 16, 32
-"""A latent head is four times as wide as a usual one."""
+# The fields of the array. These have an entry for each sequence:
+PREFIX_LENGTH = 0
+SUFFIX_LENGTH = 1
+"""How many tokens of the suffix are in the KV cache."""
+TILE_SIZE = 2
+"""How many sequences are in the tile that starts at this one, or 0 if none starts here."""
+TOKEN = 3
+"""The token to feed."""
+SEED = 4
+LIVE = 5
+"""0 for padding."""
+# And these describe the tiles:
+TILE_STARTS = 6
+TILE_COUNT = 7
+"""In its first entry."""
+FIELD_COUNT = 8
+
+# An MLA head is four times as wide as a usual one, so its tiles are smaller.
+MLA_TILE_HEADS = 16
+MLA_TILE_QUERIES = 32
 
 
 @dataclass(frozen=True)
 class QueryTile:
-    """The queries that read a prompt's keys together: some heads, of some rows of one group."""
+    """The queries that read a prefix's keys together: some heads, of some sequences of one group."""
 
     heads: int
     queries: int
@@ -27,29 +45,33 @@ class QueryTile:
     def of(cls, plan: Plan) -> "QueryTile":
         heads = plan.model.heads // plan.layout.tp
         if plan.model.latent:
-            return cls(max(one for one in range(1, LATENT_TILE_HEADS + 1) if heads % one == 0), LATENT_TILE_QUERIES)
+            return cls(max(count for count in range(1, MLA_TILE_HEADS + 1) if heads % count == 0), MLA_TILE_QUERIES)
         _, kv_heads, _ = plan.model.cache_shape(plan.layout.tp)
         return cls(heads // kv_heads, max(TILE_QUERIES, heads // kv_heads))
 
     @property
-    def rows(self) -> int:
+    def sequences(self) -> int:
         return self.queries // self.heads
 
 
-def decode_state(rows: Sequence[SequenceState], fed: Sequence[int], size: int, tile: QueryTile) -> np.ndarray:
-    """[STATE, size], in which each row is about to be fed its token number `fed`."""
-    state, count = np.zeros((len(STATE), size), np.int64), len(rows)
-    state[SHARED, :count] = [len(row.prompt.tokens) for row in rows]
-    state[OWN, :count] = fed
-    state[TOKEN, :count] = [row.tokens[at] for row, at in zip(rows, fed, strict=True)]
-    state[SEED, :count] = [row.request.seed for row in rows]
+def decode_state(
+    sequences: Sequence[SequenceState], token_indices: Sequence[int], batch_size: int, tile: QueryTile
+) -> np.ndarray:
+    """Returns [fields, batch size], in which each sequence is about to be fed the token of its suffix at that index."""
+    state = np.zeros((FIELD_COUNT, batch_size), np.int64)
+    count = len(sequences)
+    state[PREFIX_LENGTH, :count] = [len(sequence.prompt.tokens) for sequence in sequences]
+    state[SUFFIX_LENGTH, :count] = token_indices
+    state[TOKEN, :count] = [sequence.tokens[index] for sequence, index in zip(sequences, token_indices, strict=True)]
+    state[SEED, :count] = [sequence.request.seed for sequence in sequences]
     state[LIVE, :count] = 1
-    if rows:
-        groups, index = np.array([row.request.group for row in rows]), np.arange(count)
+    if sequences:
+        groups = np.array([sequence.request.group for sequence in sequences])
+        indices = np.arange(count)
         starts_group = np.r_[True, groups[1:] != groups[:-1]]
-        place_in_group = index - np.maximum.accumulate(index * starts_group)
-        leads = np.flatnonzero(place_in_group % tile.rows == 0)
-        state[MEMBERS, leads] = np.diff(leads, append=count)
-        state[LEADS, : len(leads)] = leads
-        state[TILES, 0] = len(leads)
+        index_in_group = indices - np.maximum.accumulate(indices * starts_group)
+        tile_starts = np.flatnonzero(index_in_group % tile.sequences == 0)
+        state[TILE_SIZE, tile_starts] = np.diff(tile_starts, append=count)
+        state[TILE_STARTS, : len(tile_starts)] = tile_starts
+        state[TILE_COUNT, 0] = len(tile_starts)
     return state

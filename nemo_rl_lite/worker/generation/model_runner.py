@@ -1,77 +1,92 @@
-"""The sampler's passes over prompts."""
+"""The sampler's model with its KV cache, and the prefill of prompts."""
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-from megatron.core import parallel_state
+import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, round_up
 from nemo_rl_lite.planning.packing import NO_TARGET, Microbatch, Segment, pack, runs
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.worker.generation.kv_cache import KVCache, Prefill
+from nemo_rl_lite.worker.generation.kv_cache import KVCache
+from nemo_rl_lite.worker.generation.paged_attention import PrefillContext
 from nemo_rl_lite.worker.generation.scheduler import SharedPrompt, slots
-from nemo_rl_lite.worker.megatron.model import run_all_stages
+from nemo_rl_lite.worker.generation.stage import ModelStage
 from nemo_rl_lite.worker.ops.device import to_device
 from nemo_rl_lite.worker.ops.rope import Rope
 from nemo_rl_lite.worker.ops.routes import chosen_experts, experts_on_host
 
 
 class ModelRunner:
-    def __init__(self, plan: Plan, model: Any, rope: Rope, cache: KVCache) -> None:
-        self.plan, self.model, self.rope, self.cache = plan, model, rope, cache
+    """Prefills prompts, and holds what all `Decoder`s share."""
+
+    def __init__(self, plan: Plan, stage: ModelStage, rope: Rope) -> None:
+        self.plan = plan
+        self.stage = stage
+        self.groups = stage.groups
+        self.rope = rope
+        self.kv_cache = KVCache(plan, stage.groups.pp.rank())
 
     @cached_property
     def capture_stream(self) -> torch.cuda.Stream:
-        """One for all graphs, or else they could not share their memory."""
+        """The one stream that captures all graphs, or else they could not share their memory."""
         return torch.cuda.Stream()
 
-    def batches(self, prompts: list[SharedPrompt]) -> list[list[SharedPrompt]]:
-        """Within the plan's budget, and where there are prompts enough, at least one for each stage."""
-        padded = round_up(np.array([len(prompt.tokens) for prompt in prompts], int), self.plan.padding.divisor)
-        budget = min(self.plan.prefill_tokens, -(-padded.sum() // self.plan.layout.pp))
+    def new_hidden_states(self, tokens: int) -> Tensor:
+        """Returns zeros in the shape of what one stage sends to the next."""
+        plan = self.plan
+        shape = (tokens // plan.layout.sequence_shards, 1, plan.model.hidden_size)
+        return torch.zeros(shape, dtype=getattr(torch, plan.precision), device=plan.device)
+
+    def prefill_batches(self, prompts: list[SharedPrompt]) -> list[list[SharedPrompt]]:
+        """Splits prompts into batches within the plan's budget, and into at least one for each stage if it can."""
+        lengths = round_up(np.array([len(prompt.tokens) for prompt in prompts], int), self.plan.padding.divisor)
+        budget = min(self.plan.prefill_tokens, -(-lengths.sum() // self.plan.layout.pp))
         batches = []
         while prompts:
-            count = max(1, int(padded.cumsum().searchsorted(budget, "right")))
+            count = max(1, int(lengths.cumsum().searchsorted(budget, "right")))
             batches.append(prompts[:count])
-            prompts, padded = prompts[count:], padded[count:]
+            prompts = prompts[count:]
+            lengths = lengths[count:]
         return batches
 
     def prefill(self, batches: Sequence[Sequence[SharedPrompt]]) -> None:
-        """Fills the cache. A batch may be empty, on a rank whose experts others need."""
-        plan, routed = self.plan, []
+        """Fills the KV cache. A batch may be empty, on a rank whose experts others need."""
+        plan = self.plan
+        routed = []
         for prompts in batches:
-            batch, context = self._packed(prompts)
+            batch = self._pack(prompts)
+            context = PrefillContext(batch, self.rope, self.kv_cache, _token_slots(prompts))
             tokens = to_device(batch.tokens, plan.device)
-            run_all_stages(plan, self.model, tokens, context)
+            self._run_all_stages(tokens, context)
             if plan.model.experts and plan.replays_routing:
-                routed.append(
-                    (
-                        prompts,
-                        batch,
-                        chosen_experts(
-                            plan.model.experts, context, tokens, parallel_state.get_tensor_model_parallel_group()
-                        ),
-                    )
-                )
-        for prompts, batch, experts in routed:  # only now, since it waits for all stages
-            _keep_experts(prompts, batch, experts)
+                routed.append((prompts, batch, chosen_experts(plan.model.experts, context, tokens, self.groups.tp)))
+        for prompts, batch, chosen in routed:  # after all batches, since it waits for all stages
+            experts = experts_on_host(chosen, self.groups.pp)
+            for index, prompt in enumerate(prompts):
+                prompt.experts = experts[(batch.segments == index) & (batch.counts > 0)]
 
-    def _packed(self, prompts: Sequence[SharedPrompt]) -> tuple[Microbatch, Prefill]:
-        plan, real = self.plan, np.array([len(prompt.tokens) for prompt in prompts], int)
-        segments = [Segment(one.tokens, np.full(len(one.tokens), NO_TARGET)) for one in prompts]
-        batch = pack(segments, plan.padding, window=plan.model.sliding_window)
-        pages = np.concatenate(
-            [np.empty(0), *(np.repeat(one.pages, PAGE_TOKENS)[: len(one.tokens)] for one in prompts)]
-        )
-        targets = slots(pages, runs(0 * real, real))
-        return batch, Prefill(batch, self.rope, self.cache, np.flatnonzero(batch.counts), targets)
+    def _pack(self, prompts: Sequence[SharedPrompt]) -> Microbatch:
+        segments = [Segment(prompt.tokens, np.full(len(prompt.tokens), NO_TARGET)) for prompt in prompts]
+        return pack(segments, self.plan.padding, window=self.plan.model.sliding_window)
+
+    def _run_all_stages(self, tokens: Tensor, context: PrefillContext) -> None:
+        """Runs this stage's part. The stage is free for the next batch once it has sent this one on."""
+        pp_group = self.groups.pp
+        received = None
+        if not self.groups.is_first_stage:
+            received = self.new_hidden_states(len(tokens))
+            dist.recv(received, group=pp_group, group_src=pp_group.rank() - 1)
+        hidden, _ = self.stage.forward(tokens, context, received)
+        if not self.groups.is_last_stage:
+            dist.send(hidden.contiguous(), group=pp_group, group_dst=pp_group.rank() + 1)
 
 
-def _keep_experts(prompts: Sequence[SharedPrompt], batch: Microbatch, experts: Tensor) -> None:
-    of_tokens = experts_on_host(experts, parallel_state.get_pipeline_model_parallel_group())
-    for index, prompt in enumerate(prompts):
-        prompt.experts = of_tokens[(batch.segments == index) & (batch.counts > 0)]
+def _token_slots(prompts: Sequence[SharedPrompt]) -> np.ndarray:
+    """Returns the slot in the KV cache of each token of the prompts."""
+    lengths = np.array([len(prompt.tokens) for prompt in prompts], int)
+    pages = [np.repeat(prompt.pages, PAGE_TOKENS)[: len(prompt.tokens)] for prompt in prompts]
+    return slots(np.concatenate([np.empty(0), *pages]), runs(np.zeros_like(lengths), lengths))

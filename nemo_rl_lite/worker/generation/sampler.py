@@ -1,36 +1,43 @@
-"""The sampling loop of one TP group: schedule, compute new prompts, decode a burst, see which rows have ended."""
+"""The sampling loop of one TP group: schedule, prefill new prompts, decode a burst, see which sequences have ended.
+
+A burst is the decode steps between two syncs with the host.
+"""
 
 from array import array
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, round_up
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.types import Completion, Request, Routing, SamplingParams, StopCriteria
 from nemo_rl_lite.worker.generation.decode import Burst, Decoder, run_pipeline
-from nemo_rl_lite.worker.generation.kv_cache import KVCache
 from nemo_rl_lite.worker.generation.model_runner import ModelRunner
 from nemo_rl_lite.worker.generation.scheduler import Scheduler, SequenceState
+from nemo_rl_lite.worker.generation.stage import ModelStage
 from nemo_rl_lite.worker.ops.collectives import all_reduce
 from nemo_rl_lite.worker.ops.rope import Rope
 
+type Feed = tuple[SequenceState, int]
+"""A sequence, and the index of the token that a decode step is to be fed."""
+
 
 class Sampler:
-    def __init__(self, plan: Plan, model: Any, rope: Rope) -> None:
-        self.plan, self.model, self.cache = plan, model, KVCache(plan)
-        self.runner = ModelRunner(plan, model, rope, self.cache)
+    """The `GenerationBackend` that samples from the trainer's own weights, with continuous batching."""
+
+    def __init__(self, plan: Plan, stage: ModelStage, rope: Rope) -> None:
+        self.plan = plan
+        self.stage = stage
+        self.runner = ModelRunner(plan, stage, rope)
+        self.kv_cache = self.runner.kv_cache
         self.scheduler: Scheduler | None = None
         self._unfinished: list[SequenceState] = []
-        self._graphed: dict[tuple[int, SamplingParams], list[Decoder]] = {}
-        self._pool = torch.cuda.graph_pool_handle() if plan.uses_graphs else None
+        self._graphed_decoders: dict[tuple[int, SamplingParams], list[Decoder]] = {}
+        self._graph_pool = torch.cuda.graph_pool_handle() if plan.uses_graphs else None
         # NCCL needs all of a group's ranks in its first call, and in the pipeline's first tick only two meet.
-        all_reduce(torch.zeros(1, device=plan.device), parallel_state.get_pipeline_model_parallel_group())
+        all_reduce(torch.zeros(1, device=plan.device), stage.groups.pp)
 
     @torch.no_grad()
     def sample(
@@ -41,15 +48,15 @@ class Sampler:
         continues: bool,
         leave_unfinished: int = 0,
     ) -> dict[int, Completion]:
-        """What is in the cache stays there until `release`, for a call that `continues` with later turns."""
+        """Returns the finished completions by seed. The KV cache stays until `release`, for a call that `continues`."""
         plan = self.plan
         if self.scheduler is None:
-            self.cache.allocate()
+            self.kv_cache.allocate()
         if self.scheduler is None or not continues:
             self.scheduler = Scheduler(plan.kv_cache_tokens // PAGE_TOKENS, plan.decode_rows, plan.page_table_width)
             self._unfinished = []
         sequences = [*self._unfinished, *self.scheduler.add(requests)]
-        with self._for_inference():
+        with self.stage.inference_mode():
             while self._run_burst(self.scheduler, sampling, stops):
                 # A replica that finishes all must stay until those that share its experts have, too.
                 if leave_unfinished and sum(1 for sequence in sequences if sequence.remaining) <= leave_unfinished:
@@ -58,107 +65,111 @@ class Sampler:
         return {sequence.request.seed: self._completion(sequence) for sequence in sequences if not sequence.remaining}
 
     def release(self) -> None:
-        """Must come before the weights change."""
+        """Drops the KV cache. It must be called before the weights change."""
         if self.scheduler:
             self.scheduler = None
-            self.cache.free()
+            self.kv_cache.free()
 
-    @contextmanager
-    def _for_inference(self) -> Iterator[None]:
-        config = self.model.decoder.config
-        fp8, config.fp8 = config.fp8, None  # FP8 needs padded rows, and its scales would differ from the trainer's
-        self.model.eval()
-        try:
-            yield
-        finally:
-            config.fp8 = fp8
-
-    def _run_burst(self, scheduler: Scheduler, distribution: SamplingParams, stops: StopCriteria) -> bool:
-        """Returns false if no row is left."""
-        plan = self.plan
-        batches = self.runner.batches(scheduler.schedule(plan.decode_steps_per_sync))
+    def _run_burst(self, scheduler: Scheduler, sampling: SamplingParams, stops: StopCriteria) -> bool:
+        """Returns false if no sequence is left."""
+        steps = self.plan.decode_steps_per_sync
+        batches = self.runner.prefill_batches(scheduler.schedule(steps))
         running = scheduler.running
-        # A tool's output, or all of a preempted row, is cached with each token as a row of a decode step.
-        behind = [(row, at) for row in running for at in range(row.cached, len(row.tokens) - 1)]
-        steps = min(plan.decode_steps_per_sync, max((row.remaining for row in running), default=0))
-        most_batches, most_behind, most_rows, steps = self._agree(len(batches), len(behind), len(running), steps)
-        if not most_rows:
+        uncached = [
+            (sequence, index) for sequence in running for index in range(sequence.cached, len(sequence.tokens) - 1)
+        ]
+        steps = min(steps, max((sequence.remaining for sequence in running), default=0))
+        batch_count, uncached_count, batch_size, steps = self._max_over_ep(
+            len(batches), len(uncached), len(running), steps
+        )
+        if not batch_size:
             return False
-        self.runner.prefill(batches + [[]] * (most_batches - len(batches)))
-        for start in range(0, most_behind, plan.decode_rows):
-            size = min(plan.decode_rows, most_behind - start)
-            self._decode(behind[start : start + size], size, 1, distribution)
-        newest = [(row, len(row.tokens) - 1) for row in running]
-        _record(running, self._decode(newest, most_rows, steps, distribution), stops)
+        self.runner.prefill(batches + [[]] * (batch_count - len(batches)))
+        self._recompute_kv(uncached, uncached_count, sampling)
+        newest = [(sequence, len(sequence.tokens) - 1) for sequence in running]
+        _append_burst(running, self._decode(newest, batch_size, steps, sampling), stops)
         return True
 
-    def _agree(self, *counts: int) -> list[int]:
-        """The largest of each, among the ranks that share experts. They all make the same passes, of the same size."""
+    def _max_over_ep(self, *counts: int) -> list[int]:
+        """Returns the largest of each count. Ranks that share experts must make the same passes, of the same size."""
         if self.plan.layout.ep == 1:
             return list(counts)
         largest = torch.tensor(counts, device=self.plan.device)
-        stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
-        dist.all_reduce(largest, dist.ReduceOp.MAX, stage)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.stage.groups.stage)
         return largest.tolist()
 
-    def _decode(
-        self, fed: list[tuple[SequenceState, int]], size: int, steps: int, distribution: SamplingParams
-    ) -> Burst:
-        """Feeds each row the token with that number, and then its own samples, in steps of `size` rows."""
-        each = -(-size // self.plan.layout.pp)
-        decoders = self._decoders(each, distribution)
-        shares = [fed[index * each : (index + 1) * each] for index in range(len(decoders))]
-        for decoder, share in zip(decoders, shares, strict=True):
-            decoder.load([row for row, _ in share], [at for _, at in share])
+    def _recompute_kv(self, uncached: list[Feed], padded_count: int, sampling: SamplingParams) -> None:
+        """Caches a tool's output, or all of a preempted sequence, with each token as one entry of a decode step."""
+        max_batch_size = self.plan.decode_rows
+        for start in range(0, padded_count, max_batch_size):
+            batch_size = min(max_batch_size, padded_count - start)
+            self._decode(uncached[start : start + batch_size], batch_size, 1, sampling)
+
+    def _decode(self, feeds: list[Feed], batch_size: int, steps: int, sampling: SamplingParams) -> Burst:
+        """Runs a burst, in a batch that is padded to `batch_size` and split into one microbatch for each stage."""
+        microbatch_size = -(-batch_size // self.plan.layout.pp)
+        decoders = self._decoders(microbatch_size, sampling)
+        counts = []
+        for number, decoder in enumerate(decoders):
+            microbatch = feeds[number * microbatch_size : (number + 1) * microbatch_size]
+            decoder.load([sequence for sequence, _ in microbatch], [index for _, index in microbatch])
+            counts.append(len(microbatch))
         run_pipeline(decoders, steps)
-        burst = Burst.joined([one.burst(len(share), steps) for one, share in zip(decoders, shares, strict=True)])
+        burst = Burst.joined([decoder.burst(count, steps) for decoder, count in zip(decoders, counts, strict=True)])
         if burst.experts is not None:
-            for (row, at), experts in zip(fed, burst.experts, strict=True):
-                row.experts[at:] = experts
+            for (sequence, index), experts in zip(feeds, burst.experts, strict=True):
+                sequence.experts[index:] = experts
         return burst
 
-    def _decoders(self, rows: int, distribution: SamplingParams) -> list[Decoder]:
-        """One for each pipeline stage."""
+    def _decoders(self, batch_size: int, sampling: SamplingParams) -> list[Decoder]:
+        """Returns as many decoders as there are pipeline stages. Those with a CUDA graph are kept."""
         plan = self.plan
-        size = round_up(plan.padded_decode_rows(rows), plan.layout.sequence_shards)
-        if (decoders := self._graphed.get((size, distribution))) is None:
-            decoders = [Decoder(self.runner, size, distribution) for _ in range(plan.layout.pp)]
+        padded_size = round_up(plan.padded_decode_rows(batch_size), plan.layout.sequence_shards)
+        decoders = self._graphed_decoders.get((padded_size, sampling))
+        if decoders is None:
+            decoders = [Decoder(self.runner, padded_size, sampling) for _ in range(plan.layout.pp)]
             if plan.uses_graphs:
                 for decoder in decoders:
-                    decoder.capture(self._pool)
-                self._graphed[size, distribution] = decoders
+                    decoder.capture(self._graph_pool)
+                self._graphed_decoders[padded_size, sampling] = decoders
         return decoders
 
-    def _completion(self, row: SequenceState) -> Completion:
-        marks = array("f", row.routes) if self.plan.model.experts else ()
+    def _completion(self, sequence: SequenceState) -> Completion:
         routing = None
         if self.plan.replays_routing:
-            own = np.array(row.experts[: len(row.tokens) - 1])
-            routing = Routing(own[:0] if row.prompt.experts is None else row.prompt.experts, own)
+            suffix_experts = np.array(sequence.experts[: len(sequence.tokens) - 1])
+            prefix_experts = suffix_experts[:0] if sequence.prompt.experts is None else sequence.prompt.experts
+            routing = Routing(prefix_experts, suffix_experts)
         return Completion(
-            np.array(row.sampled, np.int32), np.array(row.logprobs, np.float32), row.stopped, marks, routing
+            tokens=np.array(sequence.sampled, np.int32),
+            logprobs=np.array(sequence.logprobs, np.float32),
+            stopped=sequence.stopped,
+            routes=array("f", sequence.route_hashes) if self.plan.model.experts else (),
+            routing=routing,
         )
 
 
-def _record(rows: list[SequenceState], burst: Burst, stops: StopCriteria) -> None:
-    """Appends a burst to its rows, up to where each ends."""
+def _append_burst(sequences: list[SequenceState], burst: Burst, stops: StopCriteria) -> None:
+    """Appends a burst's tokens to its sequences, up to where each ends."""
     if np.isnan(burst.logprobs).any():
         raise FloatingPointError("The model's logits are not finite. Its weights are damaged, or training diverged.")
     is_stop = np.isin(burst.tokens, list(stops.token_ids))
     first_stops = np.where(is_stop.any(1), is_stop.argmax(1), is_stop.shape[1]).tolist()
-    lists = burst.tokens.tolist(), burst.logprobs.tolist(), burst.marks.tolist()
-    for row, new, scores, marks, first_stop in zip(rows, *lists, first_stops, strict=True):
+    for sequence, tokens, logprobs, hashes, first_stop in zip(
+        sequences, burst.tokens.tolist(), burst.logprobs.tolist(), burst.route_hashes.tolist(), first_stops, strict=True
+    ):
         if stops.strings:
-            first_stop = min(first_stop, _first_stop_string(row.sampled, new, stops))
-        count = min(first_stop + 1, len(new), row.remaining)
-        row.tokens += new[:count]
-        row.logprobs += scores[:count]
-        row.routes += marks[:count]
-        row.cached, row.stopped = len(row.tokens) - 1, first_stop < count
+            first_stop = min(first_stop, _first_stop_string(sequence.sampled, tokens, stops))
+        count = min(first_stop + 1, len(tokens), sequence.remaining)
+        sequence.tokens += tokens[:count]
+        sequence.logprobs += logprobs[:count]
+        sequence.route_hashes += hashes[:count]
+        sequence.cached = len(sequence.tokens) - 1
+        sequence.stopped = first_stop < count
 
 
 def _first_stop_string(earlier: list[int], new: list[int], stops: StopCriteria) -> int:
-    """The index of the new token that completes a stop string, or `len(new)`."""
+    """Returns the index of the new token that completes a stop string, or `len(new)`."""
     # A token holds at least one byte, and a decoder may drop the space that opens its first.
     tail = earlier[-max(len(string.encode()) for string in stops.strings) - 1 :]
 
@@ -167,4 +178,6 @@ def _first_stop_string(earlier: list[int], new: list[int], stops: StopCriteria) 
         text = stops.decoder.decode(tail + new[:count], skip_special_tokens=False)
         return any(string in text for string in stops.strings)
 
-    return next(at for at in range(len(new)) if holds_stop(at + 1)) if holds_stop(len(new)) else len(new)
+    if not holds_stop(len(new)):
+        return len(new)
+    return next(index for index in range(len(new)) if holds_stop(index + 1))

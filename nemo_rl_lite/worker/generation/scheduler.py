@@ -1,8 +1,8 @@
-"""Decides which rows decode and which pages of the KV cache they own. Plain Python: no tensor, no device.
+"""Decides which sequences decode and which pages of the KV cache they own. Plain Python: no tensor, no device.
 
-A prompt, less its last token, is stored once for its group. A row's own tokens start with that last token, on a
-fresh page. Pages are taken as rows grow; when they run out, the youngest row gives its pages back and waits.
-Finished rows and unused prompts keep their pages until others need them, so a later turn finds them still there.
+A prompt, less its last token, is stored once for its group. A sequence's own tokens start with that last token, on a
+fresh page. Pages are taken as sequences grow; when they run out, the youngest is preempted: it frees its pages and
+waits. Finished sequences and unused prompts keep their pages until others need them, so a later turn finds them.
 """
 
 from collections import deque
@@ -15,37 +15,41 @@ from nemo_rl_lite.planning.layout import PAGE_TOKENS, pages_for
 from nemo_rl_lite.protocol.types import Request
 
 SPARE_PAGE = 0
-"""Belongs to no row. The rows that pad a decode step write here."""
+"""The page that belongs to no sequence. A decode step's padding writes here."""
 HEADROOM_PAGES = 2
-"""Left for each running row when another is let in, so that it is not put out again at once."""
+"""Pages left for each running sequence when another is admitted, so that this one is not preempted at once."""
 
 
 @dataclass(eq=False)
 class SharedPrompt:
+    """A group's prompt without its last token, which is cached once for all its sequences."""
+
     tokens: np.ndarray
     pages: list[int] = field(default_factory=list)
-    rows: set["SequenceState"] = field(default_factory=set)
-    """Those that hold pages."""
+    users: set["SequenceState"] = field(default_factory=set)
+    """The prompt's sequences that hold pages."""
     experts: np.ndarray | None = None
-    """If routing is replayed: those of its tokens."""
+    """If routing is replayed: the experts of its tokens."""
 
 
 @dataclass(eq=False)
 class SequenceState:
+    """One sequence, over all its turns."""
+
     request: Request
     prompt: SharedPrompt
-    tokens: list[int]
-    """The prompt's last token, earlier turns, and what this turn has sampled."""
-    table: np.ndarray
+    page_table: np.ndarray
     """The prompt's pages and then its own."""
-    logprobs: list[float] = field(default_factory=list)
-    routes: list[float] = field(default_factory=list)
-    experts: list[np.ndarray] = field(default_factory=list)
-    """If routing is replayed: those of each token that has been fed."""
-    stopped: bool = False
-    cached: int = 0
-    """How many of `tokens` are in the cache."""
     pages: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    """The prompt's last token, earlier turns, and what this turn has sampled."""
+    cached: int = 0
+    """How many of `tokens` are in the KV cache."""
+    logprobs: list[float] = field(default_factory=list)
+    route_hashes: list[float] = field(default_factory=list)
+    experts: list[np.ndarray] = field(default_factory=list)
+    """If routing is replayed: the experts of each token that has been fed."""
+    stopped: bool = False
 
     @property
     def remaining(self) -> int:
@@ -55,94 +59,129 @@ class SequenceState:
     def sampled(self) -> list[int]:
         return self.tokens[len(self.tokens) - len(self.logprobs) :]
 
+    def start_turn(self, request: Request) -> None:
+        tokens = [int(request.prompt[-1]), *request.history]
+        assert tokens[: self.cached] == self.tokens[: self.cached]
+        self.request = request
+        self.tokens = tokens
+        self.logprobs = []
+        self.route_hashes = []
+        self.stopped = False
+
 
 class Scheduler:
-    def __init__(self, pages: int, max_rows: int, table_width: int) -> None:
-        self.max_rows, self.table_width = max_rows, table_width
-        self.free = list(range(pages - 1, SPARE_PAGE, -1))
+    """Continuous batching over a paged KV cache, with preemption by recompute."""
+
+    def __init__(self, pages: int, max_sequences: int, table_width: int) -> None:
+        self.max_sequences = max_sequences
+        self.table_width = table_width
+        self.free_pages = list(range(pages - 1, SPARE_PAGE, -1))
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self._finished: dict[int, SequenceState] = {}
+        """By seed, oldest first."""
         self._prompts: dict[int, SharedPrompt] = {}
-        self._unused: dict[SharedPrompt, None] = {}
+        self._unused_prompts: dict[SharedPrompt, None] = {}
+        """An ordered set, oldest first."""
 
     def add(self, requests: Sequence[Request]) -> list[SequenceState]:
-        rows = []
+        """Queues requests. One with the seed of a finished sequence is that sequence's next turn."""
+        sequences = []
         for request in requests:
             prompt = self._prompts.setdefault(request.group, SharedPrompt(request.prompt[:-1]))
-            tokens = [int(request.prompt[-1]), *request.history]
-            row = self._finished.pop(request.seed, None) or SequenceState(
-                request, prompt, [], np.zeros(self.table_width, np.int32)
-            )
-            assert row.prompt is prompt and tokens[: row.cached] == row.tokens[: row.cached]
-            row.request, row.tokens, row.logprobs, row.routes, row.stopped = request, tokens, [], [], False
-            rows.append(row)
-        self.waiting.extend(sorted(rows, key=lambda row: row.request.group))
-        return rows
+            sequence = self._finished.pop(request.seed, None)
+            if sequence is None:
+                sequence = SequenceState(request, prompt, np.zeros(self.table_width, np.int32))
+            assert sequence.prompt is prompt
+            sequence.start_turn(request)
+            sequences.append(sequence)
+        self.waiting.extend(sorted(sequences, key=lambda sequence: sequence.request.group))
+        return sequences
 
     def schedule(self, steps: int) -> list[SharedPrompt]:
-        """Gives every running row the pages for `steps` more tokens. Returns the prompts to compute first."""
-        for row in self.running:
-            if not row.remaining:
-                self._finished[row.request.seed] = row
-        self.running = [row for row in self.running if row.remaining]
+        """Gives every running sequence the pages for `steps` more tokens. Returns the prompts to prefill first."""
+        for sequence in self.running:
+            if not sequence.remaining:
+                self._finished[sequence.request.seed] = sequence
+        self.running = [sequence for sequence in self.running if sequence.remaining]
         index = 0
         while index < len(self.running):
-            row = self.running[index]
-            if self._reclaim(self._lacks(row, steps)):
-                self._grow(row, steps)
+            sequence = self.running[index]
+            if self._reclaim(self._missing_pages(sequence, steps)):
+                self._grow(sequence, steps)
                 index += 1
             else:
-                self.waiting.appendleft(self.running.pop())
-                self._release(self.waiting[0])
-        fresh = []
-        while self.waiting and len(self.running) < self.max_rows:
-            row, prompt = self.waiting[0], self.waiting[0].prompt
+                self._preempt_youngest()
+        return self._admit_waiting(steps)
+
+    def _preempt_youngest(self) -> None:
+        sequence = self.running.pop()
+        self.waiting.appendleft(sequence)
+        self._release(sequence)
+
+    def _admit_waiting(self, steps: int) -> list[SharedPrompt]:
+        to_prefill = []
+        while self.waiting and len(self.running) < self.max_sequences:
+            sequence = self.waiting[0]
+            prompt = sequence.prompt
             prompt_pages = pages_for(len(prompt.tokens)) - len(prompt.pages)
-            needed = prompt_pages + self._lacks(row, steps) + HEADROOM_PAGES * len(self.running)
-            if not self._reclaim(needed, sparing=row):
-                assert self.running, "The plan's cache holds at least one whole row."
+            needed = prompt_pages + self._missing_pages(sequence, steps) + HEADROOM_PAGES * len(self.running)
+            if not self._reclaim(needed, sparing=sequence):
+                assert self.running, "The plan's cache holds at least one whole sequence."
                 break
             if prompt_pages:
-                prompt.pages = [self.free.pop() for _ in range(prompt_pages)]
-                fresh.append(prompt)
-            row.table[: len(prompt.pages)] = prompt.pages
-            prompt.rows.add(row)
-            self._unused.pop(prompt, None)
-            self._grow(row, steps)
+                prompt.pages = [self.free_pages.pop() for _ in range(prompt_pages)]
+                to_prefill.append(prompt)
+            sequence.page_table[: len(prompt.pages)] = prompt.pages
+            prompt.users.add(sequence)
+            self._unused_prompts.pop(prompt, None)
+            self._grow(sequence, steps)
             self.running.append(self.waiting.popleft())
-        return fresh
+        return to_prefill
 
-    def _lacks(self, row: SequenceState, steps: int) -> int:
-        return max(0, pages_for(len(row.tokens) - 1 + steps) - len(row.pages))
+    def _missing_pages(self, sequence: SequenceState, steps: int) -> int:
+        return max(0, pages_for(len(sequence.tokens) - 1 + steps) - len(sequence.pages))
 
-    def _grow(self, row: SequenceState, steps: int) -> None:
-        for _ in range(self._lacks(row, steps)):
-            row.table[len(row.prompt.pages) + len(row.pages)] = page = self.free.pop()
-            row.pages.append(page)
+    def _grow(self, sequence: SequenceState, steps: int) -> None:
+        for _ in range(self._missing_pages(sequence, steps)):
+            page = self.free_pages.pop()
+            sequence.page_table[len(sequence.prompt.pages) + len(sequence.pages)] = page
+            sequence.pages.append(page)
 
-    def _release(self, row: SequenceState) -> None:
-        self.free += row.pages
-        row.pages, row.cached = [], 0
-        row.prompt.rows.discard(row)
-        if not row.prompt.rows:
-            self._unused[row.prompt] = None
+    def _release(self, sequence: SequenceState) -> None:
+        self.free_pages += sequence.pages
+        sequence.pages = []
+        sequence.cached = 0
+        sequence.prompt.users.discard(sequence)
+        if not sequence.prompt.users:
+            self._unused_prompts[sequence.prompt] = None
 
     def _reclaim(self, pages: int, sparing: SequenceState | None = None) -> bool:
-        """Takes pages from what is not running, until that many are free."""
-        while len(self.free) < pages:
-            if prompt := next((other for other in self._unused if not sparing or other is not sparing.prompt), None):
-                del self._unused[prompt]
-                self.free += prompt.pages
-                prompt.pages = []
-            elif self._finished:
-                self._release(self._finished.pop(next(iter(self._finished))))
-            elif row := next((other for other in reversed(self.waiting) if other.pages and other is not sparing), None):
-                self._release(row)
-            else:
+        """Evicts what is not running until that many pages are free. Returns false if that cannot be done."""
+        while len(self.free_pages) < pages:
+            if not self._evict_one(sparing):
                 return False
         return True
 
+    def _evict_one(self, sparing: SequenceState | None) -> bool:
+        """Frees an unused prompt, or else a finished sequence, or else the last waiting one that holds pages."""
+        for prompt in self._unused_prompts:
+            if not sparing or prompt is not sparing.prompt:
+                del self._unused_prompts[prompt]
+                self.free_pages += prompt.pages
+                prompt.pages = []
+                return True
+        if self._finished:
+            oldest_seed = next(iter(self._finished))
+            self._release(self._finished.pop(oldest_seed))
+            return True
+        for sequence in reversed(self.waiting):
+            if sequence.pages and sequence is not sparing:
+                self._release(sequence)
+                return True
+        return False
+
 
 def slots(pages: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Returns each token's slot in the KV cache, from its page and its position in the page table."""
     return pages.astype(np.int64) * PAGE_TOKENS + positions % PAGE_TOKENS

@@ -18,8 +18,9 @@ from nemo_rl_lite.worker.megatron.checkpoint_io import Checkpointer
 from nemo_rl_lite.worker.megatron.lora import Adapters
 from nemo_rl_lite.worker.megatron.model import build_model
 from nemo_rl_lite.worker.megatron.optimizer import Optimizer
+from nemo_rl_lite.worker.megatron.stage import MegatronStage
 from nemo_rl_lite.worker.megatron.trainer import Trainer
-from nemo_rl_lite.worker.megatron.weight_map import own_mapping
+from nemo_rl_lite.worker.megatron.weight_map import local_weight_map
 from nemo_rl_lite.worker.ops.rope import Rope
 
 
@@ -32,17 +33,17 @@ class MegatronBackend(TrainBackend):
         model_folder = hub.on_this_node(plan.model_name, model_folder)
         self.model = build_model(plan)
         self.rope = Rope(plan, model_folder)
-        self.mapping = own_mapping(plan)
-        weights.load_weights(plan, self.model, self.mapping, model_folder)
-        self.adapters = Adapters(plan, self.model, self.mapping) if plan.uses_lora else None
-        self.trained = self.adapters.mapping if self.adapters else self.mapping
+        self.weight_map = local_weight_map(plan)
+        weights.load_weights(plan, self.model, self.weight_map, model_folder)
+        self.adapters = Adapters(plan, self.model, self.weight_map) if plan.uses_lora else None
+        self.trained_weight_map = self.adapters.weight_map if self.adapters else self.weight_map
         if plan.trains:
             self.optimizer = Optimizer(plan, self.model)
             self.trainer = Trainer(plan, self.optimizer.ddp, self.rope)
-            self.checkpointer = Checkpointer(self.model, self.optimizer, self.trained)
+            self.checkpointer = Checkpointer(self.model, self.optimizer, self.trained_weight_map)
 
     def build_sampler(self) -> Sampler:
-        return Sampler(self.plan, self.model, self.rope)
+        return Sampler(self.plan, MegatronStage(self.model), self.rope)
 
     def prepare_for_sampling(self) -> None:
         if self.plan.trains:
@@ -69,8 +70,8 @@ class MegatronBackend(TrainBackend):
 
     def export_weights(self, folder: Path, base_model: str) -> None:
         self.optimizer.finish_param_gather()
-        adapters = self.adapters.mapping if self.adapters else []
-        exporter.export(self.plan, self.model, self.mapping, adapters, base_model, folder)
+        adapters = self.adapters.weight_map if self.adapters else []
+        exporter.export(self.plan, self.model, self.weight_map, adapters, base_model, folder)
 
     def start_saving(self, tmp_dir: Path, final_dir: Path) -> None:
         self.checkpointer.start_saving(tmp_dir, final_dir)

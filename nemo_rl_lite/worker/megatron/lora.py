@@ -35,7 +35,7 @@ class Adapters:
             if spec.name.endswith(PROJECTIONS):
                 layer_name = spec.parameter.rpartition(".")[0]
                 projections_by_layer.setdefault(layer_name, []).append(spec)
-        self.mapping: list[ShardSpec] = []
+        self.weight_map: list[ShardSpec] = []
         self._adapters: list[_Adapter | _ExpertAdapter] = []
         for layer_name, projections in projections_by_layer.items():
             adapter_class = _ExpertAdapter if projections[0].is_expert else _Adapter
@@ -51,7 +51,7 @@ class Adapters:
                 )
                 bound = down.shape[1] ** -0.5  # as peft's
                 load_shard(down, torch.empty(down.shape).uniform_(-bound, bound, generator=generator), model)
-                self.mapping += [down, up]
+                self.weight_map += [down, up]
 
     @contextmanager
     def off(self) -> Iterator[None]:

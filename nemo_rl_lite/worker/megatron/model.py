@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import parallel_state
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
@@ -39,20 +38,6 @@ def run_stage(model: torch.nn.Module, tokens: Tensor, context: AttentionContext)
     return model(
         tokens[None], position_ids=None, attention_mask=None, packed_seq_params=carrier, output_processor=skip_head
     )
-
-
-def run_all_stages(plan: Plan, model: Any, tokens: Tensor, context: AttentionContext) -> tuple[Tensor, Tensor] | None:
-    """For prompts. A stage is free for the next batch once it has sent this one on. Only the last has a result."""
-    group = parallel_state.get_pipeline_model_parallel_group()
-    if not model.pre_process:
-        shape = len(tokens) // plan.layout.sequence_shards, 1, plan.model.hidden_size
-        model.set_input_tensor(received := tokens.new_empty(shape, dtype=model.config.params_dtype))
-        dist.recv(received, group=group, group_src=group.rank() - 1)
-    result = run_stage(model, tokens, context)
-    if model.post_process:
-        return result
-    dist.send(result.contiguous(), group=group, group_dst=group.rank() + 1)
-    return None
 
 
 def build_model(plan: Plan) -> HybridModel:

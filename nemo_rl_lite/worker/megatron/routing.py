@@ -37,7 +37,7 @@ class BatchRouting:
             all_reduce(totals, parallel_state.get_data_parallel_group())
             self.routed_tokens, self.trained_tokens = totals.tolist()
 
-    def balance(self, segments: Sequence[Segment], batch: Microbatch, context: AttentionContext) -> None:
+    def attach_aux_loss(self, segments: Sequence[Segment], batch: Microbatch, context: AttentionContext) -> None:
         """Gives the routers their loss: the Switch Transformer's within each sample, averaged over all tokens.
 
         For a sample it is `experts * sum(share of its choices * mean probability)`, which is 1 for an even load.
@@ -66,7 +66,7 @@ class BatchRouting:
 
         context.aux_loss = aux_loss
 
-    def add(self, samples: Sequence[Sample], batch: Microbatch, context: AttentionContext) -> None:
+    def record(self, samples: Sequence[Sample], batch: Microbatch, context: AttentionContext) -> None:
         """Counts a microbatch's routes. A shared prompt counts for each of its samples, so no layout changes a load."""
         token_counts = sequence_parallel_shard(to_device(batch.counts, self.device))
         choice_counts = token_counts[:, None].expand(-1, self.experts.top_k).flatten()
@@ -81,7 +81,7 @@ class BatchRouting:
             self.mismatches += ((hashes != 0) & (hashes != sampler_hashes)).sum()
             self.has_sampler_routes = True
 
-    def figures(self) -> dict[str, float]:
+    def metric_sums(self) -> dict[str, float]:
         """Returns this DP rank's sums, which the driver divides by the trained tokens."""
         pp_group = parallel_state.get_pipeline_model_parallel_group()
         all_reduce(self.mismatches, parallel_state.get_context_parallel_group())
@@ -102,7 +102,7 @@ class BatchRouting:
         return (self.loads.amax(1) / self.loads.double().mean(1)).mean().item()
 
 
-def replay(plan: Plan, batch: Microbatch, context: AttentionContext) -> None:
+def replay_routes(plan: Plan, batch: Microbatch, context: AttentionContext) -> None:
     """Makes the routers take the experts that the samples came with, if they came with any."""
     if batch.experts is None:
         return

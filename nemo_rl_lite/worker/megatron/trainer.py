@@ -17,10 +17,10 @@ from nemo_rl_lite.protocol.losses import HeadNeeds, Loss
 from nemo_rl_lite.protocol.types import Sample, SamplingParams
 from nemo_rl_lite.worker.backends import Microbatches
 from nemo_rl_lite.worker.megatron.model import run_stage
-from nemo_rl_lite.worker.megatron.routing import BatchRouting, replay
+from nemo_rl_lite.worker.megatron.routing import BatchRouting, replay_routes
 from nemo_rl_lite.worker.ops.attention import PackedAttentionContext
-from nemo_rl_lite.worker.ops.attention_kernels import to_device
 from nemo_rl_lite.worker.ops.collectives import all_reduce
+from nemo_rl_lite.worker.ops.device import to_device
 from nemo_rl_lite.worker.ops.head import Head
 from nemo_rl_lite.worker.ops.rope import Rope
 
@@ -38,7 +38,7 @@ class _AtHead:
     """Where each token stands among the trained tokens of the whole microbatch."""
 
     def from_all_cp_ranks(self, owned: Tensor) -> Tensor:
-        """Returns a row for each of the microbatch's trained tokens, in the samples' order."""
+        """Returns the values of all the microbatch's trained tokens, in the samples' order."""
         whole = owned.new_zeros(sum(sample.trained_tokens for sample in self.samples), *owned.shape[1:])
         whole.index_copy_(0, self.indices, owned)
         return all_reduce(whole, parallel_state.get_context_parallel_group())
@@ -80,9 +80,8 @@ class _Objective:
 
         logprobs, grad_hidden = microbatch.head.logprobs_and_gradient(microbatch.hidden, microbatch.ids, grad_logprobs)
         losses, metrics = self._evaluate(microbatch.from_all_cp_ranks(logprobs), values)
-        return grad_hidden, {
-            name: value.sum(dtype=torch.float64) for name, value in {"loss": losses, **metrics}.items()
-        }
+        sums = {name: value.sum(dtype=torch.float64) for name, value in {"loss": losses, **metrics}.items()}
+        return grad_hidden, sums
 
     def _evaluate(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Mapping[str, Tensor]]:
         if logprobs.shape[1] > 1:
@@ -106,7 +105,7 @@ class Trainer:
         self.rope = rope
 
     @torch.no_grad()
-    def logprobs(self, microbatches: Microbatches, distribution: SamplingParams) -> list[np.ndarray]:
+    def logprobs(self, microbatches: Microbatches, sampling: SamplingParams) -> list[np.ndarray]:
         """Returns, for each microbatch, the log-probs of its trained tokens in the samples' order."""
         results: list[Tensor] = []
 
@@ -114,11 +113,11 @@ class Trainer:
             results.append(microbatch.logprobs()[:, 0])
             return microbatch.hidden.new_zeros(())
 
-        self._run(microbatches, distribution, finish, training=False)
+        self._run(microbatches, sampling, finish, training=False)
         return [result.cpu().numpy() for result in results]
 
     def backward(
-        self, microbatches: Microbatches, distribution: SamplingParams, loss: Loss, denominator: float
+        self, microbatches: Microbatches, sampling: SamplingParams, loss: Loss, denominator: float
     ) -> tuple[dict[str, float], float]:
         """Leaves the gradient of the whole batch in the DDP buffers.
 
@@ -141,38 +140,46 @@ class Trainer:
             # DDP waits for a head with a weight of its own to get a gradient too, so it gets zeros.
             return surrogate + 0 * microbatch.head.weight[0, 0]
 
-        self._run(microbatches, distribution, finish, training=True, routing=routing)
+        self._run(microbatches, sampling, finish, training=True, routing=routing)
         totals: Counter[str] = Counter()
         for sums in microbatch_sums:
             totals.update(dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)))
         if routing:
-            return dict(totals) | routing.figures(), routing.imbalance()
+            return dict(totals) | routing.metric_sums(), routing.imbalance()
         return dict(totals), 0.0
 
     def _run(
         self,
         microbatches: Microbatches,
-        distribution: SamplingParams,
+        sampling: SamplingParams,
         finish: Callable[[_AtHead], Tensor],
         training: bool,
         routing: BatchRouting | None = None,
     ) -> None:
-        plan, cp = self.plan, parallel_state.get_context_parallel_group()
+        plan = self.plan
+        cp_group = parallel_state.get_context_parallel_group()
 
         def step(batches: Iterator[Sequence[Sample]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             samples = next(batches)
-            share = cp.size(), cp.rank(), plan.least_microbatch, plan.model.sliding_window
             segments = to_segments(samples)
-            batch = pack(segments, plan.padding, *share)
-            context = PackedAttentionContext(batch, self.rope, plan, cp)
-            replay(plan, batch, context)
+            batch = pack(
+                segments,
+                plan.padding,
+                cp_group.size(),
+                cp_group.rank(),
+                plan.least_microbatch,
+                plan.model.sliding_window,
+            )
+            context = PackedAttentionContext(batch, self.rope, plan, cp_group)
+            replay_routes(plan, batch, context)
             if routing:
-                routing.balance(segments, batch, context)
+                routing.attach_aux_loss(segments, batch, context)
             output = run_stage(model, to_device(batch.tokens, plan.device), context)
             if routing:
-                routing.add(samples, batch, context)
+                routing.record(samples, batch, context)
             if parallel_state.is_pipeline_last_stage():
-                output = finish(self._at_the_head(samples, batch, distribution, *output))
+                hidden, head_weight = output
+                output = finish(self._at_the_head(samples, batch, sampling, hidden, head_weight))
             return output, lambda objective: (objective, 0, {})
 
         self.model.train(training)
@@ -187,16 +194,17 @@ class Trainer:
         )
 
     def _at_the_head(
-        self, samples: Sequence[Sample], batch: Microbatch, distribution: SamplingParams, hidden: Tensor, weight: Tensor
+        self, samples: Sequence[Sample], batch: Microbatch, sampling: SamplingParams, hidden: Tensor, weight: Tensor
     ) -> _AtHead:
-        plan, tp = self.plan, parallel_state.get_tensor_model_parallel_group()
-        trained_at, targets, places = (
-            to_device(x, plan.device) for x in (batch.trained_at, batch.targets, batch.target_indices)
-        )
+        plan = self.plan
+        tp_group = parallel_state.get_tensor_model_parallel_group()
+        trained_at = to_device(batch.trained_at, plan.device)
+        targets = to_device(batch.targets, plan.device)
+        target_indices = to_device(batch.target_indices, plan.device)
         # Either way, the backward pass sums the vocabulary shards' parts of the gradient.
         if plan.layout.sp:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
-        head = Head(weight, distribution, tp, plan.head_chunk_tokens, plan.kernels.fused_head)
-        return _AtHead(samples, head, hidden.index_select(0, trained_at), targets[:, None], places)
+        head = Head(weight, sampling, tp_group, plan.head_chunk_tokens, plan.kernels.fused_head)
+        return _AtHead(samples, head, hidden.index_select(0, trained_at), targets[:, None], target_indices)

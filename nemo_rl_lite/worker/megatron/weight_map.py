@@ -34,7 +34,7 @@ class ShardSpec:
     """Whether this is a tied head on another stage than the embedding."""
 
 
-def own_mapping(plan: Plan) -> list[ShardSpec]:
+def local_weight_map(plan: Plan) -> list[ShardSpec]:
     """Returns the specs of all tensors that this rank holds a shard of."""
     local_experts = plan.model.experts.count // plan.layout.ep if plan.model.experts else 0
     first_expert = local_experts * parallel_state.get_expert_model_parallel_rank()

@@ -1,7 +1,7 @@
 """Logits become probabilities here, for the sampler and the trainer alike.
 
-A row's distribution is the softmax of `logits / temperature` over the first `limit` columns, among the logits that
-reach the row's `min_logit`. Top-k and top-p set the floor, so tied logits are kept or dropped together.
+A token's distribution is the softmax of `logits / temperature` over the first `limit` columns, among the logits that
+reach its `min_logit`. Top-k and top-p only set that threshold, so tied logits are kept or dropped together.
 """
 
 from dataclasses import dataclass
@@ -16,8 +16,10 @@ from nemo_rl_lite.worker.ops.device import uses_triton
 
 @dataclass(frozen=True)
 class Logits:
+    """Some tokens' logits over the vocabulary or a shard of it, with all that turns them into probabilities."""
+
     values: Tensor
-    """[rows, whole blocks of the vocabulary]"""
+    """[tokens, whole blocks of the vocabulary]"""
     limit: int
     temperature: float
     min_logit: Tensor | None = None
@@ -25,7 +27,7 @@ class Logits:
     """Whether to use the Triton kernels, where they can run."""
 
     def scaled(self, columns: Tensor | None = None) -> Tensor:
-        """In float32, and minus infinity where there is no probability."""
+        """Returns the logits over the temperature in float32, with minus infinity where there is no probability."""
         values = self.values if columns is None else self.values.gather(1, columns)
         scaled = values.float() / self.temperature
         if self.min_logit is not None:
@@ -36,54 +38,54 @@ class Logits:
         return scaled.masked_fill_(columns >= self.limit, -torch.inf)
 
     def block_logsumexp(self) -> Tensor:
+        """Returns the log-sum-exp of the scaled logits in each block of the vocabulary, as [tokens, blocks]."""
         if self.fused and uses_triton(self.values):
             from nemo_rl_lite.worker.ops import logits_kernels
 
             return logits_kernels.block_logsumexp(self.values, self.limit, self.temperature, self.min_logit)
         blocks = self.scaled().unflatten(1, (-1, VOCAB_BLOCK))
-        top = blocks.amax(2).clamp_(min=-1e30)
-        return blocks.sub_(top[..., None]).exp_().sum(2).log_().add_(top)
+        max_logit = blocks.amax(2).clamp_(min=-1e30)
+        return blocks.sub_(max_logit[..., None]).exp_().sum(2).log_().add_(max_logit)
 
     def into_gradient(self, logsumexp: Tensor, targets: Tensor, grad_logprobs: Tensor) -> Tensor:
-        """The gradient of `sum(slopes * the targets' log-probs)`. It may overwrite the logits.
+        """Returns the gradient of `sum(grad_logprobs * the targets' log-probs)`. It may overwrite the logits.
 
         A target outside the columns is on another rank.
         """
         if self.fused and uses_triton(self.values):
             from nemo_rl_lite.worker.ops import logits_kernels
 
-            arguments = self.limit, self.temperature, self.min_logit, logsumexp, targets, grad_logprobs
-            return logits_kernels.into_gradient(self.values, *arguments)
-        grad_logprobs, columns = grad_logprobs[:, None] / self.temperature, targets.clamp(0, self.values.shape[1] - 1)
-        gradient = self.scaled().sub_(logsumexp[:, None]).exp_().mul_(-grad_logprobs)
-        return gradient.scatter_add_(1, columns[:, None], grad_logprobs * (columns == targets)[:, None]).to(
-            self.values.dtype
-        )
+            return logits_kernels.into_gradient(
+                self.values, self.limit, self.temperature, self.min_logit, logsumexp, targets, grad_logprobs
+            )
+        grad_scaled = grad_logprobs[:, None] / self.temperature
+        columns = targets.clamp(0, self.values.shape[1] - 1)
+        is_local = columns == targets
+        gradient = self.scaled().sub_(logsumexp[:, None]).exp_().mul_(-grad_scaled)
+        gradient.scatter_add_(1, columns[:, None], grad_scaled * is_local[:, None])
+        return gradient.to(self.values.dtype)
 
 
-def find_min_logit(logits: Tensor, distribution: SamplingParams, fused: bool = True) -> Tensor | None:
-    """The least logit that top-k and then top-p keep, from the whole vocabulary's."""
-    if not distribution.truncated:
+def find_min_logit(logits: Tensor, sampling: SamplingParams, fused: bool = True) -> Tensor | None:
+    """Returns the least logit that top-k and then top-p keep, from logits of [tokens, whole vocabulary]."""
+    if not sampling.truncated:
         return None
-    top_k = min(distribution.top_k or distribution.vocab_size, distribution.vocab_size)
+    top_k = min(sampling.top_k or sampling.vocab_size, sampling.vocab_size)
     if fused and uses_triton(logits):
         from nemo_rl_lite.worker.ops import logits_kernels
 
-        return logits_kernels.find_min_logit(
-            logits, distribution.vocab_size, distribution.temperature, top_k, distribution.top_p
-        )
-    logits = logits[:, : distribution.vocab_size].float()
-    min_logit = logits.topk(top_k, sorted=False).values.amin(1) if distribution.top_k else logits.amin(1)
-    if distribution.top_p == 1:
+        return logits_kernels.find_min_logit(logits, sampling.vocab_size, sampling.temperature, top_k, sampling.top_p)
+    logits = logits[:, : sampling.vocab_size].float()
+    min_logit = logits.topk(top_k, sorted=False).values.amin(1) if sampling.top_k else logits.amin(1)
+    if sampling.top_p == 1:
         return min_logit
-    total = (
-        Logits(logits, distribution.vocab_size, distribution.temperature, min_logit).scaled().logsumexp(1, keepdim=True)
-    )
-    # Most rows' mass lies in a few tokens, and sorting them all would cost more than the model.
+    logsumexp = Logits(logits, sampling.vocab_size, sampling.temperature, min_logit).scaled().logsumexp(1, keepdim=True)
+    # Most distributions' mass lies in a few tokens, and sorting them all would cost more than the model.
     count = min(256, top_k)
     while True:
-        top = logits.topk(count).values
-        short = ((top / distribution.temperature - total).exp().cumsum(1) < distribution.top_p).sum(1, keepdim=True)
-        if count == top_k or short.max() < count:
-            return top.gather(1, short.clamp(max=count - 1))[:, 0]
+        largest = logits.topk(count).values
+        cumulative = (largest / sampling.temperature - logsumexp).exp().cumsum(1)
+        last_kept = (cumulative < sampling.top_p).sum(1, keepdim=True)
+        if count == top_k or last_kept.max() < count:
+            return largest.gather(1, last_kept.clamp(max=count - 1))[:, 0]
         count = min(16 * count, top_k)

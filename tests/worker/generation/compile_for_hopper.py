@@ -40,8 +40,8 @@ def launch_head(dtype):
     for min_logit in (None, logits_kernels.find_min_logit(logits, 151665, 0.7, 50, 0.9)):
         blocks = logits_kernels.block_logsumexp(logits, 151665, 0.7, min_logit)
         logits_kernels.into_gradient(logits, 151665, 0.7, min_logit, floats, integers, floats)
-        token_sampling_kernels.choose(
-            Logits(logits, 151665, 0.7, min_logit), blocks, integers, integers, (INCREMENT, MIX_1, MIX_2)
+        token_sampling_kernels.sample_tokens(
+            Logits(logits, 151665, 0.7, min_logit), blocks, integers, integers, INCREMENT, MIX_1, MIX_2
         )
 
 
@@ -51,7 +51,7 @@ def launch_attention(dtype):
     step = paged_attention_kernels.Step(weights, state, 65536, state, torch.zeros(2, 300, dtype=torch.int32))
     qkv = torch.zeros(2, 2, 8, 128, dtype=dtype)
     q = paged_attention_kernels.append(
-        step, 3, (qkv[:, :, :-2], qkv[:, :, -2], qkv[:, :, -1]), floats, (weights, weights), 1e-6
+        step, 3, qkv[:, :, :-2], qkv[:, :, -2], qkv[:, :, -1], floats, (weights, weights), 1e-6
     )
     paged_attention_kernels.attend(step, 3, q, QueryTile(6, 128), 0.1, window=128, sinks=weights)
     q, latent = torch.zeros(2, 16, 576, dtype=dtype), Latent(None, 512, 64, 128, True)

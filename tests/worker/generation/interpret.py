@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from nemo_rl_lite.protocol.types import SamplingParams
-from nemo_rl_lite.worker.generation.token_sampling import choose
+from nemo_rl_lite.worker.generation.token_sampling import sample_tokens
 from nemo_rl_lite.worker.megatron.layers import SwiGLU
 from nemo_rl_lite.worker.ops.logits import Logits, find_min_logit
 from nemo_rl_lite.worker.worker import Worker
@@ -41,7 +41,7 @@ def check_vocabulary(dtype, setting):
 def check_choice(setting):
     values, distribution = 3 * torch.randn(6, 4224), SamplingParams(4100, 0.7, **setting)
     seeds, positions = torch.randint(2**63 - 1, (6,)), torch.randint(5000, (6,))
-    torch.testing.assert_close(*both(lambda: choose(values, distribution, seeds, positions)))
+    torch.testing.assert_close(*both(lambda: sample_tokens(values, distribution, seeds, positions)))
 
 
 MODELS = {

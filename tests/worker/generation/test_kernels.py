@@ -40,5 +40,7 @@ def test_the_graphed_sampler_gives_the_cpu_s_samples_also_after_its_cache_has_mo
             for ours, theirs in zip(completions, expected, strict=True):
                 np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-3)
             policy.workers.apply(move_cache)
-        [graphs] = policy.workers.apply(lambda worker: [bool(one.graph) for [one] in worker.sampler._graphed.values()])
+        [graphs] = policy.workers.apply(
+            lambda worker: [bool(one.graph) for [one] in worker.sampler._graphed_decoders.values()]
+        )
         assert graphs and all(graphs)

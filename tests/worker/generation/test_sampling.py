@@ -15,7 +15,7 @@ from nemo_rl_lite.planning.layout import VOCAB_BLOCK
 from nemo_rl_lite.planning.plan import GRAPH_ROWS, Plan
 from nemo_rl_lite.protocol.losses import NegativeLogLikelihood
 from nemo_rl_lite.protocol.types import Request, Sample, SamplingParams, StopCriteria
-from nemo_rl_lite.worker.generation.token_sampling import choose
+from nemo_rl_lite.worker.generation.token_sampling import sample_tokens
 from tests.jobs import ROOT, finished, plan_for
 from tests.ranks import policy_for
 from tests.tiny import FAMILIES, MOE_FAMILIES, hf_logprobs, load_hf, weights_in
@@ -172,7 +172,7 @@ def test_tokens_come_as_often_as_hugging_face_would_draw_them(setting):
     scores = TemperatureLogitsWarper(distribution.temperature)(None, logits[:, :300])
     expected = TopPLogitsWarper(distribution.top_p)(None, TopKLogitsWarper(distribution.top_k or 300)(None, scores))
     expected, index = expected[0].softmax(0), torch.arange(draws)
-    tokens, logprobs = choose(logits.repeat(draws, 1), distribution, index // 200, index % 200)
+    tokens, logprobs = sample_tokens(logits.repeat(draws, 1), distribution, index // 200, index % 200)
     torch.testing.assert_close(logprobs, expected[tokens].log())
     assert ((tokens.bincount(minlength=300) - draws * expected).abs() <= 4.5 * (draws * expected).sqrt() + 2).all()
 
@@ -180,7 +180,7 @@ def test_tokens_come_as_often_as_hugging_face_would_draw_them(setting):
 def test_w11_top_k_1_is_greedy_where_logits_are_tied():
     logits = torch.zeros(64, 2 * VOCAB_BLOCK, dtype=torch.bfloat16)
     logits[:, [5, 9, VOCAB_BLOCK + 1, -1]] = torch.tensor([3, 3, 3, 9], dtype=torch.bfloat16)
-    tokens, _ = choose(logits, SamplingParams(2 * VOCAB_BLOCK - 1, top_k=1), torch.arange(64), torch.zeros(64))
+    tokens, _ = sample_tokens(logits, SamplingParams(2 * VOCAB_BLOCK - 1, top_k=1), torch.arange(64), torch.zeros(64))
     assert tokens.tolist() == [5] * 64
 
 

@@ -15,11 +15,13 @@ def test_every_row_finishes_and_no_page_has_two_owners(seed):
     rows = scheduler.add([Request(at % 5, prompts[at % 5], int(random.integers(1, 100)), at) for at in range(20)])
     while scheduler.schedule(steps) or scheduler.running:
         owners = [*rows, *{row.prompt for row in rows}]
-        assert sorted([SPARE_PAGE, *scheduler.free, *(page for one in owners for page in one.pages)]) == [*range(pages)]
+        assert sorted([SPARE_PAGE, *scheduler.free_pages, *(page for one in owners for page in one.pages)]) == [
+            *range(pages)
+        ]
         for row in scheduler.running:
             assert len(row.prompt.pages) == pages_for(len(row.prompt.tokens))
             assert len(row.pages) >= pages_for(len(row.tokens) - 1 + steps)
-            assert row.table[: len(row.prompt.pages) + len(row.pages)].tolist() == row.prompt.pages + row.pages
+            assert row.page_table[: len(row.prompt.pages) + len(row.pages)].tolist() == row.prompt.pages + row.pages
             count = min(steps, row.remaining)
             row.tokens += [0] * count
             row.logprobs += [0.0] * count

@@ -1,0 +1,50 @@
+"""All that the sampler needs of a model. Each training backend provides it."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from nemo_rl_lite.worker.ops.attention_context import AttentionContext
+
+
+@dataclass(frozen=True)
+class ParallelGroups:
+    """This rank's process groups. A kind of parallelism that is not used has a group of one rank."""
+
+    tp: ProcessGroup
+    pp: ProcessGroup
+    ep: ProcessGroup
+    stage: ProcessGroup
+    """All ranks of this pipeline stage."""
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.pp.rank() == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp.rank() == self.pp.size() - 1
+
+
+class ModelStage(Protocol):
+    """This rank's shard of one pipeline stage, which without PP is the whole model."""
+
+    groups: ParallelGroups
+
+    def forward(
+        self, tokens: Tensor, context: AttentionContext, received: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the hidden states, of this TP rank's tokens under SP, and on the last stage the output head.
+
+        `received` is the hidden states of the stage before, as [tokens, 1, hidden size], and None on the first stage.
+        The last stage gives [tokens, hidden size] after the final norm, and this TP rank's [vocabulary, hidden size].
+        """
+
+    def inference_mode(self) -> AbstractContextManager[None]:
+        """Sets the model up for sampling for a while."""
+
+    def scratch_buffers(self) -> list[Tensor]:
+        """Returns the tensors that `forward` writes to and may later replace, which a CUDA graph must keep alive."""
