@@ -1,4 +1,6 @@
-# Defaults come from the schema in nemo_rl_lite/settings. A recipe goes on top of these groups, and key=value on top of all.
+# The defaults come from the schema in nemo_rl_lite/config/ and nemo_rl_lite/algorithms/, which also declares the
+# algorithms `sft` and `grpo`. These config groups override the defaults, a recipe overrides the groups, and key=value on
+# the command line overrides everything.
 defaults:
   - schema
   - algorithm: grpo

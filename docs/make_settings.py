@@ -1,4 +1,4 @@
-"""Writes settings.md from the schema: `python docs/make_settings.py`. A test holds the two together."""
+"""Writes settings.md from the settings' schema: `python docs/make_settings.py`. A test checks that it is current."""
 
 import json
 from itertools import groupby
@@ -10,33 +10,51 @@ from nemo_rl_lite.config.settings import MAY_CHANGE_ON_RESUME, is_under, leaves
 FILE = Path(__file__).with_name("settings.md")
 OPENING = """# Settings
 
-Generated from `nemo_rl_lite/settings` by `docs/make_settings.py`.
+`docs/make_settings.py` generates this page from `nemo_rl_lite/config/` and `nemo_rl_lite/algorithms/`.
 
-Write `key=value` on the command line, or nest the keys in a recipe. `--cfg job --resolve` prints them all. A setting
-that would have no effect in your run is refused. Those marked * may change on [resume](checkpoints.md).
+Give a setting as `key=value` on the command line, or as nested keys in a [recipe](layouts.md#your-own-recipes). A
+setting that would have no effect in your run is an error. Settings marked * may change when you
+[resume](checkpoints.md#what-may-change-on-resume). This command prints the value of every setting, and runs nothing:
+
+```sh
+python train.py +recipe=quickstart --cfg job --resolve
+```
 """
 
 
-def row(key: str, field: Any) -> str:
-    kinds = (field.annotation, *get_args(field.annotation))
-    choices = [f"`{choice}`" for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
-    meaning = " ".join(field.description.split()) + (f" One of {', '.join(choices)}." if choices else "")
-    mark = " *" if any(is_under(key, prefix) for prefix in MAY_CHANGE_ON_RESUME) else ""
-    return f"| `{key}`{mark} | `{json.dumps(field.default).strip('"')}` | {meaning} |"
+def choices_of(field: Any) -> list[str]:
+    """Returns the values of a `Literal`, which may be part of a union."""
+    choices = []
+    for annotation in (field.annotation, *get_args(field.annotation)):
+        if get_origin(annotation) is Literal:
+            choices += [f"`{choice}`" for choice in get_args(annotation)]
+    return choices
+
+
+def table_row(key: str, field: Any) -> str:
+    name = f"`{key}`"
+    if any(is_under(key, prefix) for prefix in MAY_CHANGE_ON_RESUME):
+        name += " *"
+    default = json.dumps(field.default).strip('"')
+    meaning = " ".join(field.description.split())
+    meaning = meaning.replace("|", r"\|")  # a bare one would end the cell, even in backticks
+    choices = choices_of(field)
+    if choices:
+        meaning += f" One of {', '.join(choices)}."
+    return f"| {name} | `{default}` | {meaning} |"
+
+
+def section_of(key: str) -> str:
+    return key.partition(".")[0] if "." in key else "Run"
 
 
 def page() -> str:
+    fields = leaves()
     lines = [OPENING]
-    for section, fields in groupby(
-        leaves().items(), lambda item: item[0].partition(".")[0] if "." in item[0] else "Run"
-    ):
-        lines += [
-            f"## {section}\n",
-            "| Key | Default | Meaning |",
-            "|---|---|---|",
-            *(row(*item) for item in fields),
-            "",
-        ]
+    for section, keys in groupby(fields, section_of):
+        lines += [f"## {section}\n", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [table_row(key, fields[key]) for key in keys]
+        lines.append("")
     return "\n".join(lines)
 
 

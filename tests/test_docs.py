@@ -1,4 +1,4 @@
-"""The docs name what exists."""
+"""The docs name only what exists."""
 
 import re
 import runpy
@@ -11,29 +11,96 @@ from nemo_rl_lite.data.prepare import prepare
 from tests.jobs import ROOT, SFT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PACKAGE = ROOT / "nemo_rl_lite"
+SOURCE_FOLDERS = ("nemo_rl_lite", "tests", "benchmarks", "examples", "configs", "docs", ".ci")
+PLACEHOLDER_FILES = {"file.py", "NAME.py"}
+"""These stand for a file that the reader writes."""
+PAGES_WITH_OTHER_KEYS = ("from-nemo-rl.md", "api.md")
+"""These also name NeMo-RL's keys, and attributes of a `policy` object."""
+
+for_each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def anchors_of(page):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.+)", read(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def missing_source_paths(text):
+    """A path from the repository's root must exist there. Any other Python file or folder must end a source path."""
+    sources = [path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*.py")]
+    sources += ROOT.glob("*.py")
+    known = {path.as_posix() for path in sources} | {path.parent.as_posix() for path in sources}
+    package_folders = {path.parent.name for path in PACKAGE.rglob("*.py")}
+    missing = []
+    for word in re.findall(r"[\w./*-]+", re.sub(r"\]\([^)]*\)", "]", text)):  # links have a test of their own
+        path = word.rstrip(".")
+        first, slash, _ = path.partition("/")
+        if path.startswith("/") or path.rpartition("/")[2] in PLACEHOLDER_FILES:
+            continue
+        if slash and first in SOURCE_FOLDERS:
+            exists = any(ROOT.glob(path))
+        elif path.endswith(".py") or (path.endswith("/") and first in package_folders):
+            ending = "/" + path.rstrip("/")
+            exists = any(source.endswith(ending) for source in known)
+        else:
+            continue
+        if not exists:
+            missing.append(path)
+    return missing
 
 
 def test_the_settings_reference_is_current():
-    maker = runpy.run_path(str(ROOT / "docs/make_settings.py"))
-    assert maker["FILE"].read_text(encoding="utf-8") == maker["page"](), "Run docs/make_settings.py."
+    generator = runpy.run_path(str(ROOT / "docs/make_settings.py"))
+    assert read(generator["FILE"]) == generator["page"](), "Run docs/make_settings.py."
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_settings_and_recipes_exist(page):
-    text = page.read_text(encoding="utf-8")
-    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+@for_each_page
+def test_links_lead_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            assert anchor in anchors_of(target)
+
+
+@for_each_page
+def test_source_and_test_paths_exist(page):
+    assert missing_source_paths(read(page)) == []
+
+
+@for_each_page
+def test_modules_that_commands_run_exist(page):
+    for module in re.findall(r"python -m ((?:nemo_rl_lite|benchmarks)[\w.]*\w)", read(page)):
+        path = ROOT / module.replace(".", "/")
+        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), module
+
+
+@for_each_page
+def test_recipes_exist(page):
     known = {*Composer().files("recipe"), *Composer(ROOT / "examples/calculator").files("recipe"), "NAME"}
-    assert {name for names in re.findall(r"\+recipe=([\w.,-]+)", text) for name in names.split(",")} <= known
-    if page.name not in ("from-nemo-rl.md", "api.md"):
-        keys = re.findall(
-            r"[ `]((?:policy|grpo|sft|loss_fn|env|data|cluster|checkpointing|logger)\.[a-z_.0-9]+)[=`]", text
-        )
-        assert [
-            key for key in keys if not key.endswith(".py") and not any(is_under(leaf, key) for leaf in leaves())
-        ] == []
+    for names in re.findall(r"\+recipe=([\w.,-]+)", read(page)):
+        assert set(names.split(",")) <= known
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name not in PAGES_WITH_OTHER_KEYS], ids=lambda page: page.name
+)
+def test_settings_exist(page):
+    sections = "policy|grpo|sft|loss_fn|env|data|cluster|checkpointing|logger"
+    keys = re.findall(rf"[ `']((?:{sections})\.[a-z_.0-9]+)[=`]", read(page))
+    unknown = [key for key in keys if not any(is_under(leaf, key) for leaf in leaves())]
+    assert [key for key in unknown if not key.endswith(".py")] == []
 
 
 def test_each_row_of_the_data_page_trains(job, tmp_path):
-    rows = re.findall(r"```json\n(.*?)```", (ROOT / "docs/data.md").read_text(encoding="utf-8"), re.DOTALL)
-    (file := tmp_path / "rows.jsonl").write_text("".join(row.replace("\n", "") + "\n" for row in rows))
-    assert len(prepare(job.plan(SFT, {"data.train.data_path": str(file)}, length=1024)).train) == len(rows) >= 8
+    rows = re.findall(r"```json\n(.*?)```", read(ROOT / "docs/data.md"), re.DOTALL)
+    file = tmp_path / "rows.jsonl"
+    file.write_text("".join(row.replace("\n", "") + "\n" for row in rows))
+    data = prepare(job.plan(SFT, {"data.train.data_path": str(file)}, length=1024))
+    assert len(data.train) == len(rows) >= 8

@@ -1,5 +1,5 @@
 # @package _global_
-# DAPO (Yu et al., 2025): a wider upper clip, dynamic sampling and overlong shaping, on the token-level loss.
+# DAPO (Yu et al., 2025): a higher upper clip, dynamic sampling and overlong reward shaping, with the token-level loss.
 algorithm: grpo
 grpo:
   use_dynamic_sampling: true

@@ -1,5 +1,5 @@
 # @package _global_
-# GSPO (Zheng et al., 2025): one ratio for each sample, clipped narrowly.
+# GSPO (Zheng et al., 2025): one importance ratio for each sequence, with a narrow clip range.
 algorithm: grpo
 loss_fn:
   sequence_level_importance_ratios: true

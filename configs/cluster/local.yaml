@@ -1,3 +1,3 @@
 # @package _global_
-# This machine, or the Ray cluster at RAY_ADDRESS.
+# Runs on this machine, or on the Ray cluster at RAY_ADDRESS if that is set.
 cluster: {launcher: ray}

@@ -1,5 +1,5 @@
 # @package _global_
-# Made by examples/make_counting_data.py.
+# The quickstart's task. examples/make_counting_data.py generates these files.
 data:
   train:
     data_path: ${configs:}/data/counting/train.jsonl

@@ -1,5 +1,7 @@
 # @package _global_
 # GSM8K (Cobbe et al., 2021; MIT licence).
+# ${if_same:a,b,value} gives value if a equals b, and null otherwise. So if you override data.train.data_path, GSM8K's
+# subset and validation split no longer apply.
 data:
   train:
     data_path: openai/gsm8k

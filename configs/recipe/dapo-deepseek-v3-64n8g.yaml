@@ -1,5 +1,5 @@
 # @package _global_
-# DAPO of DeepSeek-V3. Needs 64 nodes of 8 GPUs of 80 GB.
+# DAPO on DeepSeek-V3. Needs 64 nodes of 8 GPUs of 80 GB.
 defaults:
   - override /algorithm: dapo
   - override /model: deepseek-v3

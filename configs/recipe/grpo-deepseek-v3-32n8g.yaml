@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO of DeepSeek-V3 at 16K. Needs 32 nodes of 8 GPUs of 80 GB.
+# GRPO on DeepSeek-V3 with a 16K context. Needs 32 nodes of 8 GPUs of 80 GB.
 defaults:
   - override /model: deepseek-v3
   - override /data: openr1-math

@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO of gpt-oss-20b. Needs 8 nodes of 4 GPUs of 180 GiB.
+# GRPO on gpt-oss-20b. Needs 8 nodes of 4 GPUs of 180 GiB.
 defaults:
   - override /model: gpt-oss-20b
   - override /data: openr1-math

@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO of gpt-oss-20b. Needs 8 nodes of 8 GPUs of 80 GB.
+# GRPO on gpt-oss-20b. Needs 8 nodes of 8 GPUs of 80 GB.
 defaults:
   - override /model: gpt-oss-20b
   - override /data: openr1-math

@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO of Qwen2.5-1.5B on GSM8K. Needs one GPU of 80 GB.
+# GRPO on Qwen2.5-1.5B with GSM8K. Needs one GPU of 80 GB.
 defaults:
   - override /model: qwen2.5-1.5b
   - override /data: gsm8k

@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO of Qwen3-235B-A22B at 8K. Needs 16 nodes of 8 GPUs of 80 GB.
+# GRPO on Qwen3-235B-A22B with an 8K context. Needs 16 nodes of 8 GPUs of 80 GB.
 defaults:
   - override /model: qwen3-235b-a22b
   - override /data: openr1-math

@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO of Qwen3-30B-A3B at 40K. Needs 4 nodes of 8 GPUs of 80 GB.
+# GRPO on Qwen3-30B-A3B with a 40K context. Needs 4 nodes of 8 GPUs of 80 GB.
 defaults:
   - override /model: qwen3-30b-a3b
   - override /data: openr1-math

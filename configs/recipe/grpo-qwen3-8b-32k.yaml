@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO of Qwen3-8B on long reasoning, under TP 2 and CP 4. Needs one node of 8 GPUs of 80 GB.
+# GRPO on Qwen3-8B with long reasoning, using TP 2 and CP 4. Needs one node of 8 GPUs of 80 GB.
 defaults:
   - override /model: qwen3-8b
   - override /parallel: tp2_cp4

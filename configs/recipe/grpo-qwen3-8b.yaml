@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO of Qwen3-8B on GSM8K. Needs one node of 8 GPUs of 80 GB.
+# GRPO on Qwen3-8B with GSM8K. Needs one node of 8 GPUs of 80 GB.
 defaults:
   - override /model: qwen3-8b
   - override /parallel: tp2

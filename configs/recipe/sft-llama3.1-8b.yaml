@@ -1,5 +1,5 @@
 # @package _global_
-# SFT of Llama-3.1-8B on GSM8K. Needs one node of 8 GPUs of 80 GB, and its licence accepted.
+# SFT on Llama-3.1-8B with GSM8K. Needs one node of 8 GPUs of 80 GB, and you must accept the model's licence.
 defaults:
   - override /algorithm: sft
   - override /model: llama3.1-8b

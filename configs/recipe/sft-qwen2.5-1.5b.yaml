@@ -1,5 +1,5 @@
 # @package _global_
-# SFT of Qwen2.5-1.5B on GSM8K. Needs one GPU of 80 GB.
+# SFT on Qwen2.5-1.5B with GSM8K. Needs one GPU of 80 GB.
 defaults:
   - override /algorithm: sft
   - override /model: qwen2.5-1.5b

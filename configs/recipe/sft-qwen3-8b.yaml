@@ -1,5 +1,5 @@
 # @package _global_
-# SFT of Qwen3-8B on GSM8K. Needs one node of 8 GPUs of 80 GB.
+# SFT on Qwen3-8B with GSM8K. Needs one node of 8 GPUs of 80 GB.
 defaults:
   - override /algorithm: sft
   - override /model: qwen3-8b
