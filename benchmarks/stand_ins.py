@@ -1,0 +1,40 @@
+"""A worker and a reward that take no time, for `benchmarks.driver`. Other processes import them from here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nemo_rl_lite.protocol.batch import Shard
+from nemo_rl_lite.protocol.interfaces import Call
+from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, Update
+
+
+class StandInWorker:
+    """Answers as a worker would, at once. Ray has deserialised every argument by then."""
+
+    def call(self, method: str, wants_result: bool, *args: Any) -> Any:
+        return Call(method, args, {}, wants_result).run(self) if wants_result else None
+
+    def sample(self, requests: Sequence[Request], sampling: SamplingParams, *_: object) -> dict[int, Completion]:
+        completions = {}
+        for request in requests:
+            generator = np.random.default_rng(request.seed)
+            tokens = generator.integers(2, sampling.vocab_size, request.max_new_tokens, np.int32)
+            logprobs = -generator.random(request.max_new_tokens, np.float32)
+            completions[request.seed] = Completion(tokens, logprobs, stopped=False)
+        return completions
+
+    def store_logprobs(self, *_: object) -> None:
+        pass
+
+    def train_step(self, shard: Shard, *_: object) -> Update:
+        tokens = float(shard.batch.trained_lengths.sum())
+        return Update(dict.fromkeys(["loss", "kl", "logprob_error", "clip_fraction"], tokens), 1.0, 0.0, 0)
+
+    def peak_flops(self) -> float:
+        return 1e15
+
+
+def first_token_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [float(tokens[0]) for tokens in completion_ids]
