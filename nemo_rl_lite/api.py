@@ -44,7 +44,8 @@ def open_policy(*overrides: str) -> Iterator[Policy]:
     if settings.dry_run or settings.cluster.launcher == "slurm":
         raise UserError("open_policy takes neither dry_run nor cluster=slurm. For several nodes, set RAY_ADDRESS.")
     tokenizer = load_tokenizer(settings.policy.tokenizer, plan.model_name, Cache(settings.data))
-    logs, weights = Path(settings.output_dir, "logs").absolute(), hub.fetch_weights(plan.model_name)
+    weights = hub.fetch_weights(plan.model_name)
+    logs = Path(settings.output_dir, "logs").absolute()
     logs.mkdir(parents=True, exist_ok=True)
     with on_ray(plan, logs) as start_workers, start_workers(weights) as workers:
         yield Policy(plan, workers, tokenizer)

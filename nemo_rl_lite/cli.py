@@ -32,8 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     words = list(sys.argv[1:] if arguments is None else arguments)
     commands = {"export": _export, "eval": _evaluate, "doctor": _doctor}
-    command = commands[words.pop(0)] if words and words[0] in commands else _train
-    return exit_status(lambda: command(words))
+    if words and words[0] in commands:
+        return exit_status(lambda: commands[words[0]](words[1:]))
+    return exit_status(lambda: _train(words))
 
 
 def _train(arguments: Sequence[str]) -> None:
@@ -75,7 +76,8 @@ def _train(arguments: Sequence[str]) -> None:
 
 
 def _evaluate(arguments: Sequence[str]) -> None:
-    from nemo_rl_lite.driver.evaluation import EvalOptions, evaluate
+    from nemo_rl_lite.driver.eval_scores import EvalOptions
+    from nemo_rl_lite.driver.evaluation import evaluate
     from nemo_rl_lite.launch.ray.launcher import on_ray
 
     parser = _subcommand("eval", "Gives pass@k and the majority's vote of a model or a checkpoint on validation rows.")
@@ -117,8 +119,8 @@ def _subcommand(name: str, description: str) -> argparse.ArgumentParser:
 
 def _as_yaml(composer: Composer, point: list[str], resolve: bool) -> str:
     given = composer.settings(point, resolve)
-    settings, mistakes = parse_settings(given)
-    if resolve and not mistakes and settings.policy.make_sequence_length_divisible_by is None:
+    settings, issues = parse_settings(given)
+    if resolve and not issues and settings.policy.make_sequence_length_divisible_by is None:
         given["policy"]["make_sequence_length_divisible_by"] = layout_of(settings).least_divisor
     return as_recipe(given, is_resolved=resolve)
 
@@ -131,6 +133,6 @@ def _epilog(composer: Composer) -> str:
 
 
 def _description(recipe: Path) -> str:
-    """Its first comment, after Hydra's header."""
+    """Returns the recipe's first comment after Hydra's header."""
     lines = recipe.read_text(encoding="utf-8-sig").splitlines()
     return next((line.lstrip("# ") for line in lines if line.startswith("#") and "@package" not in line), "")

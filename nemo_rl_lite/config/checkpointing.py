@@ -25,7 +25,9 @@ class CheckpointingConfig(Section):
 
     @property
     def ranks_highest_first(self) -> bool:
-        return "loss" not in str(self.metric_name) if self.higher_is_better is None else self.higher_is_better
+        if self.higher_is_better is not None:
+            return self.higher_is_better
+        return "loss" not in str(self.metric_name)
 
     @property
     def budget_seconds(self) -> int | None:

@@ -11,6 +11,8 @@ Directive = Annotated[str, Field(pattern=r"^[^\r\n\\]+$")]
 
 
 class SlurmConfig(Section):
+    """The job that `cluster=slurm` submits."""
+
     partition: Directive | None = None
     """Unset: the cluster's default."""
     account: Directive | None = None
@@ -31,12 +33,11 @@ class SlurmConfig(Section):
 
     @property
     def limit_seconds(self) -> int:
-        """0 if unknown."""
+        """`time` in seconds, or 0 if it is unset."""
         days, _, clock = (self.time or "0").rpartition("-")
         units = (3600, 60, 1) if days or clock.count(":") == 2 else (60, 1)
-        return 86400 * int(days or 0) + sum(
-            int(part) * unit for part, unit in zip(clock.split(":"), units, strict=False)
-        )
+        clock_seconds = sum(int(part) * unit for part, unit in zip(clock.split(":"), units, strict=False))
+        return 86400 * int(days or 0) + clock_seconds
 
     @property
     def warning_seconds(self) -> int:
@@ -44,6 +45,8 @@ class SlurmConfig(Section):
 
 
 class ClusterConfig(Section):
+    """Where the workers run, and what happens when they fail."""
+
     launcher: Literal["ray", "slurm"] = "ray"
     """`ray` uses the cluster at `RAY_ADDRESS`, or else starts a private one. Set by the `cluster` group."""
     num_nodes: Count = 1

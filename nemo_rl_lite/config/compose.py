@@ -39,6 +39,8 @@ for _name in ALGORITHMS:  # the files in configs/algorithm/ are variants of thes
 
 
 class Composer:
+    """Joins the config groups, a recipe and the command line's overrides."""
+
     def __init__(self, config_dir: Path | None = None) -> None:
         """`config_dir` holds the user's own groups, such as `recipe/`."""
         if config_dir and not config_dir.is_dir():
@@ -53,7 +55,7 @@ class Composer:
         return {file.stem: file for folder in self.folders for file in sorted((folder / group).glob("*.yaml"))}
 
     def points(self, overrides: Sequence[str], sweep: bool) -> list[list[str]]:
-        """The overrides of each run, as Hydra takes them."""
+        """Returns the overrides of each run, as Hydra takes them. Only a sweep has more than one run."""
         return [list(point) for point in product(*(self._expand(override, sweep) for override in overrides))]
 
     def settings(self, point: Sequence[str], resolve: bool = True) -> dict[str, Any]:
@@ -63,8 +65,7 @@ class Composer:
             with initialize_config_dir(str(CONFIGS), version_base="1.3"):
                 config = compose("config", [*search, *(one for one in point if not _is_about_sources(one))])
             _fill_in_sources(config, filter(_is_about_sources, point))
-            named = any(one.startswith("++output_dir=") for one in point)
-            if recipe and not named and OmegaConf.to_container(config)["output_dir"] == Settings().output_dir:  # type: ignore[index,call-overload]
+            if recipe and not _names_output_dir(config, point):
                 config.output_dir = f"outputs/{recipe}"
             return OmegaConf.to_container(config, resolve=resolve, throw_on_missing=True)  # type: ignore[return-value]
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
@@ -74,6 +75,7 @@ class Composer:
             ) from None
 
     def _expand(self, override: str, sweep: bool) -> list[str]:
+        """Returns one override in Hydra's grammar, or in a sweep one for each of its values."""
         name, has_value, text = override.partition("=")
         key = name.lstrip("+")
         if not has_value or name.startswith("~"):
@@ -97,14 +99,25 @@ class Composer:
             values = [_with_escapes_read(value) for value in values]
         if not is_group or text.startswith("{"):
             return [f"++{key}={value}" for value in values]  # the schema, not Hydra, judges keys: all of them at once
+        return self._choose_from_group(key, values)
+
+    def _choose_from_group(self, key: str, values: list[str]) -> list[str]:
+        choices = self.choices(key)
         for value in values:
-            if value not in (choices := self.choices(key)):
+            if value not in choices:
                 nearest = get_close_matches(value, choices, 1, 0)[0]
                 raise UserError(
                     f"There is no {key} {value!r}. Did you mean {nearest}? There are: {', '.join(choices)}."
                 )
-        listed = any(key in entry for entry in yaml.safe_load((CONFIGS / "config.yaml").read_bytes())["defaults"])
-        return [f"{'' if listed else '+'}{key}={value}" for value in values]
+        defaults = yaml.safe_load((CONFIGS / "config.yaml").read_bytes())["defaults"]
+        prefix = "" if any(key in entry for entry in defaults) else "+"
+        return [f"{prefix}{key}={value}" for value in values]
+
+
+def _names_output_dir(config: DictConfig, point: Sequence[str]) -> bool:
+    unresolved: Any = OmegaConf.to_container(config)
+    is_typed = any(override.startswith("++output_dir=") for override in point)
+    return is_typed or unresolved["output_dir"] != Settings().output_dir
 
 
 def _is_about_sources(override: str) -> bool:
@@ -116,8 +129,9 @@ def _fill_in_sources(config: DictConfig, overrides: Iterable[str]) -> None:
         return  # the schema says what is wrong
 
     def fill(key: str, given: Any) -> None:
-        given = as_one_source(given)
-        value = _SOURCES[key] | given if isinstance(given, dict) else _SOURCES[key] if given is None else given
+        value = {} if given is None else as_one_source(given)
+        if isinstance(value, dict):
+            value = _SOURCES[key] | value
         OmegaConf.update(config, key, value, merge=False, force_add=True)
 
     written: Any = OmegaConf.to_container(config.data)

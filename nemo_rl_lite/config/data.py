@@ -11,6 +11,8 @@ ForEachPath = str | list[str | None] | None
 
 
 class SourceConfig(Section):
+    """Where rows come from, and which of their columns to read."""
+
     data_path: str | list[str] | None = None
     """A file, folder, glob, hub id or Megatron `.bin`/`.idx` prefix, or a list of them."""
     subset: ForEachPath = None
@@ -30,6 +32,8 @@ class SourceConfig(Section):
 
 
 class TrainSourceConfig(SourceConfig):
+    """The training rows, which may be blended and split."""
+
     weights: list[Positive] | None = None
     """Blend the sources of `data_path` in these proportions. Unset: each row once, source after source."""
     split_validation_size: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -37,6 +41,8 @@ class TrainSourceConfig(SourceConfig):
 
 
 class DataDefaultsConfig(Section):
+    """What applies to every source that does not say otherwise."""
+
     prompt_file: str | None = None
     """A text file that wraps each row's first question, which goes where it has `{}`."""
     system_prompt_file: str | None = None
@@ -54,6 +60,8 @@ def as_one_source(given: Any) -> Any:
 
 
 class DataConfig(Section):
+    """The rows to train and validate on, and their cache."""
+
     train: TrainSourceConfig = TrainSourceConfig()
     validation: SourceConfig = SourceConfig()
     default: DataDefaultsConfig = DataDefaultsConfig()

@@ -8,6 +8,8 @@ from nemo_rl_lite.config.section import Count, CountOrZero, Home, Positive, Posi
 
 
 class OptimizerConfig(Section):
+    """AdamW."""
+
     lr: PositiveOrZero = 5e-6
     """AdamW's peak learning rate."""
     min_lr: PositiveOrZero = 0.0
@@ -23,6 +25,8 @@ class OptimizerConfig(Section):
 
 
 class SchedulerConfig(Section):
+    """The learning rate's warm-up and decay."""
+
     lr_decay_style: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls from the end of the warm-up to the last step."""
     lr_warmup_iters: CountOrZero = 0
@@ -32,6 +36,8 @@ class SchedulerConfig(Section):
 
 
 class Fp8Config(Section):
+    """FP8 training."""
+
     enabled: bool = False
     """Train with FP8 matrix multiplies. Needs Transformer Engine. Sampling stays in bfloat16."""
     fp8_recipe: Literal["tensorwise", "delayed", "blockwise", "mxfp8"] = "tensorwise"
@@ -39,6 +45,8 @@ class Fp8Config(Section):
 
 
 class PeftConfig(Section):
+    """LoRA."""
+
     enabled: bool = False
     """Train LoRA adapters on every projection of attention, the MLPs and the experts, and nothing else."""
     dim: Count = 8
@@ -48,6 +56,8 @@ class PeftConfig(Section):
 
 
 class DataParallelConfig(Section):
+    """The overlap of data-parallel communication with compute."""
+
     overlap_grad_reduce: bool = True
     """Reduce gradients during the last backward pass."""
     overlap_param_gather: bool = False
@@ -55,6 +65,8 @@ class DataParallelConfig(Section):
 
 
 class MegatronConfig(Section):
+    """The parallel layout, and how Megatron trains in it."""
+
     tensor_model_parallel_size: Count = 1
     """TP: ranks that share each weight matrix."""
     context_parallel_size: Count = 1
@@ -79,6 +91,8 @@ class MegatronConfig(Section):
 
 
 class TokenizerConfig(Section):
+    """The tokenizer and its chat template."""
+
     name: Home | None = None
     """A folder or a hub id, which may end in `@revision`. Unset: the model's."""
     rebuild: bool = False
@@ -90,6 +104,8 @@ class TokenizerConfig(Section):
 
 
 class GenerationConfig(Section):
+    """How completions are sampled."""
+
     max_new_tokens: Count | None = None
     """The longest completion. Unset, or as large as `max_total_sequence_length`: what the prompt leaves of that."""
     temperature: Positive = 1.0
@@ -108,17 +124,23 @@ class GenerationConfig(Section):
 
 
 class SequencePackingConfig(Section):
+    """The size of a packed microbatch."""
+
     train_mb_tokens: Count | None = None
     """Padded tokens in a microbatch, over all its CP and TP ranks. A longer row gets a microbatch to itself.
     Unset: from the model, the layout and the device's total memory."""
 
 
 class RouterReplayConfig(Section):
+    """Routing replay for models with experts."""
+
     enabled: bool = False
     """GRPO with experts: the trainer sends each token to the experts that the sampler chose for it."""
 
 
 class KernelsConfig(Section):
+    """The GPU's fast paths. Each has a plain one that takes over when it is off."""
+
     transformer_engine: bool = True
     """Build the layers from Transformer Engine's, where it is installed and the precision is bfloat16."""
     cudnn_attention: bool = True
@@ -142,6 +164,8 @@ class KernelsConfig(Section):
 
 
 class PolicyConfig(Section):
+    """The model that is trained."""
+
     model_name: Home | None = None
     """Required: a folder or a hub id, which may end in `@revision`, of a Llama, Qwen2, Qwen3, Mistral, Qwen3-MoE,
     DeepSeek-V3, Kimi-K2 or gpt-oss model."""

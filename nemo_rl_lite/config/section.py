@@ -23,6 +23,8 @@ QUOTED = BeforeValidator(_quoted)
 
 
 class Section(BaseModel):
+    """A group of settings. A field's docstring is its description in docs/settings.md."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,

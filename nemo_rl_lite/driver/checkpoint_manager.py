@@ -33,7 +33,7 @@ class Progress:
     batches_taken: int = 0
     skipped_in_a_row: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
-    """Of that step."""
+    """The metrics of that step."""
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
@@ -48,6 +48,8 @@ def step_of(checkpoint: Path) -> int:
 
 
 class CheckpointManager:
+    """Saves checkpoints in the background, finds the one to resume from, and prunes the others."""
+
     def __init__(
         self,
         output_dir: Path,
@@ -56,13 +58,17 @@ class CheckpointManager:
         warn: Callable[[str], None],
         on_saved: Callable[[], None],
     ) -> None:
-        self.folder, self.settings, self.identity = output_dir / "checkpoints", settings, identity
-        self._warn, self._on_saved = warn, on_saved
+        self.folder = output_dir / "checkpoints"
+        self.settings = settings
+        self.identity = identity
+        self._warn = warn
+        self._on_saved = on_saved
         self._pending: Path | None = None
-        self._spared: set[Path] = set()
+        """The temporary folder of the checkpoint that the workers are writing."""
+        self._unremovable: set[Path] = set()
 
     def complete(self) -> list[Path]:
-        """Oldest first."""
+        """Returns the checkpoints that were written to the end, oldest first."""
         return [path for path in self._named() if _is_checkpoint(path)]
 
     @property
@@ -74,46 +80,47 @@ class CheckpointManager:
         if os.path.lexists(self.folder) and not self.folder.is_dir():
             raise UserError(f"{self.folder} is in the way: it is no folder. Move it, or set another output_dir.")
         newest = self.newest_step
-        if ahead := [path for path in self._named() if step_of(path) > newest]:
+        ahead = [path for path in self._named() if step_of(path) > newest]
+        if ahead:
             raise UserError(f"{ahead[0]} is in the way: it is no checkpoint. Move it, or set another output_dir.")
 
-    def newest_sound(self, of_shards: checksums.OfFiles | None = checksums.of_files) -> Path | None:
+    def newest_intact(self, of_shards: checksums.OfFiles | None = checksums.of_files) -> Path | None:
+        """Returns the newest checkpoint whose checksums hold, and moves the damaged ones after it aside."""
         self.recover()
-        damaged: list[tuple[Path, Path]] = []
+        damaged_file_of: dict[Path, Path] = {}
         for checkpoint in reversed(self.complete()):
-            if file := checksums.first_damaged(checkpoint, of_shards):
-                damaged.append((checkpoint, file))
-                continue
-            for bad, file in damaged:
-                aside = atomic_files.free_name(self.folder.with_name("damaged_checkpoints") / bad.name)
-                with atomic_files.naming(aside):
-                    aside.parent.mkdir(exist_ok=True)
-                    bad.rename(aside)
-                self._warn(
-                    f"{file} is damaged or missing. That checkpoint is now in {aside}, and an older one is used."
-                )
-            return checkpoint
-        if damaged:
+            damaged_file = checksums.first_damaged(checkpoint, of_shards)
+            if not damaged_file:
+                for damaged, file in damaged_file_of.items():
+                    self._move_aside(damaged, file)
+                return checkpoint
+            damaged_file_of[checkpoint] = damaged_file
+        if damaged_file_of:
+            newest_file = next(iter(damaged_file_of.values()))
             raise RunError(
-                f"{damaged[0][1]} is damaged or missing, and there is no older checkpoint. "
+                f"{newest_file} is damaged or missing, and there is no older checkpoint. "
                 "To start anew, set another output_dir."
             )
         return None
 
     def save(self, policy: Policy, progress: Progress) -> None:
-        """Returns before the files are written."""
+        """Starts a save, and returns before the files are written."""
         self.finalize_pending_save(policy, wait=True)
         final = self._free_name(progress.step)
-        draft = atomic_files.tmp_path_of(final)
-        state = {"format": FORMAT, "progress": plain(asdict(progress)), "identity": self.identity}
-        state["model_name"] = hub.pinned(policy.plan.model_name)
-        with atomic_files.naming(draft):
-            atomic_files.discard(draft)
-            (draft / "model").mkdir(parents=True)
-            atomic_files.write_text(draft / STATE, json.dumps(state, indent=2))
-            save_config_and_tokenizer(policy.plan, policy.tokenizer, draft / "model")
-        policy.training.start_saving(draft, final)
-        self._pending = draft
+        tmp_dir = atomic_files.tmp_path_of(final)
+        state = {
+            "format": FORMAT,
+            "progress": plain(asdict(progress)),
+            "identity": self.identity,
+            "model_name": hub.pinned(policy.plan.model_name),
+        }
+        with atomic_files.naming(tmp_dir):
+            atomic_files.discard(tmp_dir)
+            (tmp_dir / "model").mkdir(parents=True)
+            atomic_files.write_text(tmp_dir / STATE, json.dumps(state, indent=2))
+            save_config_and_tokenizer(policy.plan, policy.tokenizer, tmp_dir / "model")
+        policy.training.start_saving(tmp_dir, final)
+        self._pending = tmp_dir
 
     def finalize_pending_save(self, policy: Policy, wait: bool, prunes: bool = True) -> None:
         """Once the newest is complete, and never before, removes those that are not to be kept."""
@@ -131,17 +138,20 @@ class CheckpointManager:
             if prunes:
                 self.prune()
 
-    def outwait(self, patience: float) -> None:
-        """For workers that can take no more calls, but may still be writing. Waits for as long as the files grow."""
-        size, grown = None, time.monotonic()
-        while self._pending and self._pending.exists() and time.monotonic() - grown < patience:
-            with suppress(FileNotFoundError):  # it has got its name
-                if size != (size := sum(file.stat().st_size for file in self._pending.iterdir())):
-                    grown = time.monotonic()
+    def wait_while_growing(self, patience: float) -> None:
+        """Waits for workers that can take no more calls, but may still be writing the pending checkpoint."""
+        last_size = None
+        last_growth = time.monotonic()
+        while self._pending and self._pending.exists() and time.monotonic() - last_growth < patience:
+            with suppress(FileNotFoundError):  # it has got its final name
+                size = sum(file.stat().st_size for file in self._pending.iterdir())
+                if size != last_size:
+                    last_size = size
+                    last_growth = time.monotonic()
             time.sleep(0.1)
 
     def abandon(self) -> None:
-        """Once no worker is writing. It must not hide the error that ends a run."""
+        """Gives up the pending save, once no worker is writing. It must not hide the error that ends a run."""
         self._pending = None
         try:
             self.recover()
@@ -149,38 +159,52 @@ class CheckpointManager:
             self._warn(str(error))
 
     def recover(self) -> None:
-        """A draft that was sealed is whole, and lacks only its name. Any other goes."""
+        """Gives a temporary folder its final name if its manifest was written, and removes it otherwise."""
         with atomic_files.naming(self.folder):
-            for draft in self.folder.glob(f".step_*{atomic_files.TMP_SUFFIX}"):
-                named = draft.with_name(draft.name[1:].removesuffix(atomic_files.TMP_SUFFIX))
-                if NAME.fullmatch(named.name) and not draft.is_symlink() and manifest.is_ours(draft):
-                    draft.rename(self._free_name(step_of(named)))
+            for tmp_dir in self.folder.glob(f".step_*{atomic_files.TMP_SUFFIX}"):
+                named = tmp_dir.with_name(tmp_dir.name[1:].removesuffix(atomic_files.TMP_SUFFIX))
+                if NAME.fullmatch(named.name) and not tmp_dir.is_symlink() and manifest.is_ours(tmp_dir):
+                    tmp_dir.rename(self._free_name(step_of(named)))
             atomic_files.remove_leftovers(self.folder, "step_*[0-9]")
 
     def prune(self) -> None:
+        """Removes the checkpoints past `keep_top_k`, but never the newest."""
         present = self.complete()
-        ranked = sorted(reversed(present), key=self._badness) if self.settings.metric_name else present[::-1]
+        ranked = present[::-1]
+        if self.settings.metric_name:
+            ranked.sort(key=self._badness)
         for checkpoint in ranked[self.settings.keep_top_k :]:
-            if checkpoint == present[-1] or checkpoint in self._spared:
+            if checkpoint == present[-1] or checkpoint in self._unremovable:
                 continue
-            if reason := self._try_to_remove(checkpoint):
-                self._spared.add(checkpoint)
+            reason = self._try_to_remove(checkpoint)
+            if reason:
+                self._unremovable.add(checkpoint)
                 self._warn(f"{checkpoint} is past checkpointing.keep_top_k, but was not removed: {reason}.")
 
     def last_save_seconds(self) -> float | None:
-        """From the first file of the newest checkpoint to its last."""
+        """Returns the time from the newest checkpoint's first file to its last, if there is one."""
         with suppress(IndexError, OSError):
             newest = self.complete()[-1]
             return max(0.0, (newest / manifest.CHECKSUMS).stat().st_mtime - (newest / STATE).stat().st_mtime)
         return None
 
+    def _move_aside(self, checkpoint: Path, file: Path) -> None:
+        aside = atomic_files.free_name(self.folder.with_name("damaged_checkpoints") / checkpoint.name)
+        with atomic_files.naming(aside):
+            aside.parent.mkdir(exist_ok=True)
+            checkpoint.rename(aside)
+        self._warn(
+            f"{file} is damaged or missing. That checkpoint is now in {aside}, and an older one is used."
+        )
+
     def _try_to_remove(self, checkpoint: Path) -> str | None:
-        """Returns why not."""
+        """Returns None, or the reason why the checkpoint was left."""
         if checkpoint.is_symlink():
             return "it is a link"
         try:
-            if others := manifest.foreign_files(checkpoint):
-                return f"it holds {others[0]}, which the run did not write"
+            foreign = manifest.foreign_files(checkpoint)
+            if foreign:
+                return f"it holds {foreign[0]}, which the run did not write"
             atomic_files.remove(checkpoint)
         except OSError as error:
             return str(error)
@@ -203,5 +227,5 @@ class CheckpointManager:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    """Sound or damaged."""
+    """Whether the folder is a checkpoint, be it intact or damaged."""
     return any((path / name).exists() for name in (STATE, manifest.CHECKSUMS, manifest.FIRST_SHARD))

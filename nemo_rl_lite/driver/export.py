@@ -30,26 +30,32 @@ def export(checkpoint: Path, folder: Path, base_model: str | None = None) -> Non
         raise UserError(f"{checkpoint} is not a checkpoint. Name a folder such as outputs/run/checkpoints/step_100.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not empty. Name a new folder.")
-    if damaged := checksums.first_damaged(checkpoint):
+    damaged = checksums.first_damaged(checkpoint)
+    if damaged:
         raise UserError(f"{damaged} is damaged or missing.")
     state = read_state(checkpoint)
     identity = state["identity"]
-    dtype, adapted = getattr(torch, identity["policy.precision"]), identity["policy.megatron_cfg.peft.enabled"]
-    if base_model and not adapted:
+    dtype = getattr(torch, identity["policy.precision"])
+    uses_lora = identity["policy.megatron_cfg.peft.enabled"]
+    if base_model and not uses_lora:
         raise UserError(f"--base-model is for LoRA, and {checkpoint} holds the whole model.")
     model = read_architecture(checkpoint / "model/config.json")
-    with atomic_files.atomic_dir(folder.absolute()) as draft:
-        shutil.copytree(checkpoint / "model", draft, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        if not adapted:
-            return hf_writer.write_weights(model, _stored(checkpoint, dtype), draft)
-        source = hub.fetch_weights(name := base_model or state["model_name"])
-        if model_fingerprint(source) != identity[MODEL]:
+    with atomic_files.atomic_dir(folder.absolute()) as tmp_dir:
+        shutil.copytree(checkpoint / "model", tmp_dir, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        if not uses_lora:
+            hf_writer.write_weights(model, _checkpoint_tensors(checkpoint, dtype), tmp_dir)
+            return
+        name = base_model or state["model_name"]
+        base_folder = hub.fetch_weights(name)
+        if model_fingerprint(base_folder) != identity[MODEL]:
             raise UserError(f"{name} is not the model that these adapters were trained on. Name it with --base-model.")
-        adapters, alpha = dict(_stored(checkpoint, dtype)), identity["policy.megatron_cfg.peft.alpha"]
-        hf_writer.write_adapted(model, _base(model, source, dtype), adapters, alpha, hub.pinned(name), draft)
+        adapters = dict(_checkpoint_tensors(checkpoint, dtype))
+        alpha = identity["policy.megatron_cfg.peft.alpha"]
+        base_tensors = _base_tensors(model, base_folder, dtype)
+        hf_writer.write_adapted(model, base_tensors, adapters, alpha, hub.pinned(name), tmp_dir)
 
 
-def _stored(checkpoint: Path, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+def _checkpoint_tensors(checkpoint: Path, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
     reader = dcp.FileSystemReader(checkpoint)
     reader.read_metadata = cache(reader.read_metadata)  # type: ignore[method-assign]
     logging.disable(logging.WARNING)  # reading it imports Megatron, which lists the GPU libraries that it misses
@@ -62,11 +68,10 @@ def _stored(checkpoint: Path, dtype: torch.dtype) -> Iterator[tuple[str, torch.T
             yield key.removeprefix(PREFIX), _cast(key, tensor, dtype)
 
 
-def _base(model: Architecture, folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+def _base_tensors(model: Architecture, folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
     with ExitStack() as stack:
-        yield from (
-            (name, _cast(name, tensor, dtype)) for name, tensor in HFWeightReader(model, folder, stack).tensors()
-        )
+        for name, tensor in HFWeightReader(model, folder, stack).tensors():
+            yield name, _cast(name, tensor, dtype)
 
 
 def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nemo_rl_lite.driver.token_checks import check_ids, check_length
 from nemo_rl_lite.driver.worker_group import Future, WorkerGroup
-from nemo_rl_lite.planning.layout import round_up
+from nemo_rl_lite.planning.layout import ceil_div, round_up
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.interfaces import GenerationCalls
 from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, StopCriteria
@@ -138,5 +138,5 @@ class _Backlog:
     def refill(self, unfinished: int) -> list[Request]:
         """Takes what a replica has room for, but no more than its share of what is left, so that all end together."""
         room = self.window - unfinished
-        share = round_up(-(-len(self._requests) // self._replicas), self._unit)
+        share = round_up(ceil_div(len(self._requests), self._replicas), self._unit)
         return self.take(min(room - room % self._unit, share))

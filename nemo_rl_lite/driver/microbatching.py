@@ -1,6 +1,6 @@
-"""Deals a batch out to data-parallel ranks and microbatches.
+"""Assigns a batch's samples to data-parallel ranks and microbatches.
 
-Invariants: every sample is dealt exactly once; every rank gets the same number of microbatches, some perhaps
+Invariants: every sample is assigned exactly once; every rank gets the same number of microbatches, some perhaps
 empty; a microbatch's padded length is within the budget unless it is a single sample; a group's samples stand
 next to each other within a microbatch, and stay in one unless the budget or idle ranks demand otherwise.
 """
@@ -9,7 +9,7 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nemo_rl_lite.planning.layout import Padding, round_up
+from nemo_rl_lite.planning.layout import Padding, ceil_div, round_up
 from nemo_rl_lite.planning.packing import group_by_prompt, segment_lengths
 from nemo_rl_lite.protocol.batch import SampleShape
 from nemo_rl_lite.protocol.types import Sample
@@ -28,22 +28,38 @@ class _Piece:
 def assign_microbatches(
     samples: Shapes, padding: Padding, budget: int, dp: int, whole_groups: bool = False
 ) -> list[list[list[int]]]:
-    """For each rank, for each of its microbatches, the indices of its samples."""
-    grouped = group_by_prompt(samples)
-    total = sum(sum(segment_lengths([samples[index] for index in group], padding)) for group in grouped)
+    """Returns, for each DP rank and each of its microbatches, the indices of the samples."""
+    groups = group_by_prompt(samples)
+    total = sum(sum(segment_lengths([samples[index] for index in group], padding)) for group in groups)
     capacity = max(1, budget // padding.microbatch_multiple) * padding.microbatch_multiple
-    limit = min(capacity, -(-total // dp))
-    bounds = (total, total) if whole_groups else (limit, capacity)
-    pieces = [piece for group in grouped for piece in _split(samples, group, padding, *bounds)]
+    target = min(capacity, ceil_div(total, dp))
+    pieces = []
+    for group in groups:
+        if whole_groups:
+            pieces += _split(samples, group, padding, total, total)
+        else:
+            pieces += _split(samples, group, padding, target, capacity)
     pieces.sort(key=lambda piece: -piece.tokens)
+    microbatches = _pack_into_fewest(pieces, capacity, dp)
 
-    count = round_up(max(1, -(-sum(min(piece.tokens, capacity) for piece in pieces) // capacity)), dp)
-    while (bins := _fill(pieces, count, capacity)) is None:
-        count = round_up(count + 1 + count // 32, dp)
     # Fullest first and back and forth, so that the ranks' loads even out.
-    rounds = [bins[start : start + dp][:: 1 if start // dp % 2 == 0 else -1] for start in range(0, count, dp)]
-    ranks = [[one_round[rank] for one_round in rounds] for rank in range(dp)]
-    return [[_grouped(samples, members) for members in microbatches] for microbatches in ranks]
+    ranks: list[list[list[int]]] = [[] for _ in range(dp)]
+    for index, members in enumerate(microbatches):
+        lap, place = divmod(index, dp)
+        rank = place if lap % 2 == 0 else dp - 1 - place
+        ranks[rank].append(_grouped(samples, members))
+    return ranks
+
+
+def _pack_into_fewest(pieces: list[_Piece], capacity: int, dp: int) -> list[list[int]]:
+    """Returns a number of microbatches that is a multiple of `dp`, and about the least that holds the pieces."""
+    tokens = sum(min(piece.tokens, capacity) for piece in pieces)
+    count = round_up(max(1, ceil_div(tokens, capacity)), dp)
+    while True:
+        microbatches = _fill(pieces, count, capacity)
+        if microbatches is not None:
+            return microbatches
+        count = round_up(count + 1 + count // 32, dp)
 
 
 def _split(samples: Shapes, group: list[int], padding: Padding, limit: int, capacity: int) -> list[_Piece]:
@@ -53,11 +69,14 @@ def _split(samples: Shapes, group: list[int], padding: Padding, limit: int, capa
     prompt, *completions = segment_lengths([samples[index] for index in group], padding)
     # Where the prompt outweighs the completions, another rank that repeats it would save almost no time.
     room = min(capacity - prompt, max(limit - prompt, prompt))
-    pieces, members, used = [], [group[0]], completions[0]
+    pieces = []
+    members = [group[0]]
+    used = completions[0]
     for index, length in zip(group[1:], completions[1:], strict=True):
         if used + length > room:
             pieces.append(_Piece(members, prompt + used))
-            members, used = [], 0
+            members = []
+            used = 0
         members.append(index)
         used += length
     return [*pieces, _Piece(members, prompt + used)]

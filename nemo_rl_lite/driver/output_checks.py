@@ -9,16 +9,18 @@ from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.storage import atomic_files, manifest
 
-OF_THE_PLAN = ("plan.json", "config.yaml", "preview.jsonl")
-OF_THE_RUN = ("run.json", lines.METRICS, lines.SAMPLES)
+PLAN_FILES = ("plan.json", "config.yaml", "preview.jsonl")
+RUN_FILES = ("run.json", lines.METRICS, lines.SAMPLES)
 """The first of each is written first, and vouches for the others."""
-OTHERS = (report.NAME, "wandb_run.json", "mlflow_run.json", "hf")
+OTHER_FILES = (report.NAME, "wandb_run.json", "mlflow_run.json", "hf")
 
 
 def check_files(folder: Path) -> None:
-    for names, key in ((OF_THE_PLAN, "steps"), (OF_THE_RUN, "identity")):
-        is_ours = {"format", key} <= manifest.json_object(folder / names[0]).keys()
-        for file in (folder / name for name in names):
+    for names, key in ((PLAN_FILES, "steps"), (RUN_FILES, "identity")):
+        first = manifest.json_object(folder / names[0])
+        is_ours = "format" in first and key in first
+        for name in names:
+            file = folder / name
             if os.path.lexists(file) and not (is_ours and file.is_file()):
                 raise UserError(f"{file} is in the way: no run wrote it. Move it, or set another output_dir.")
     report.check_room(folder / report.NAME)

@@ -5,23 +5,28 @@ from dataclasses import dataclass
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.host_memory import node_bytes
 
-BYTES_A_SECOND = 200 * 2**20
-"""What a node is taken to write, until a save has been timed."""
+ASSUMED_WRITE_SPEED = 200 * 2**20
+"""The bytes a second that a node is taken to write, until a save has been timed."""
 
 
 @dataclass
 class Pace:
+    """The longest times seen so far, from which the loop tells whether one more step fits a wall-clock budget."""
+
     plan: Plan
     validation_rows: int
     longest_step: float = 0.0
     longest_validation: float | None = None
 
     def seconds_needed(self, validates: bool, last_save: float | None) -> float:
-        """With two saves, as one that is still being written comes first."""
-        save = node_bytes(self.plan).get("checkpoint", 0) / BYTES_A_SECOND if last_save is None else last_save
-        return self.longest_step + validates * self._validation() + 2 * save
+        """Counts two saves, since one that is still being written comes first."""
+        save = last_save
+        if save is None:
+            save = node_bytes(self.plan).get("checkpoint", 0) / ASSUMED_WRITE_SPEED
+        validation = self._validation_seconds() if validates else 0.0
+        return self.longest_step + validation + 2 * save
 
-    def _validation(self) -> float:
+    def _validation_seconds(self) -> float:
         """Until one has been timed, a row is taken to cost as much as in training."""
         if self.longest_validation is not None:
             return self.longest_validation

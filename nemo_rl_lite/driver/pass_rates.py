@@ -23,10 +23,12 @@ def majority(answers: Sequence[str], passed: Sequence[bool]) -> float:
 
 def with_interval(by_prompt: Sequence[float]) -> dict[str, float]:
     """Wilson's 95% interval over prompts. For shares between 0 and 1 it errs on the wide side."""
-    mean, spread = fmean(by_prompt), Z_95**2 / len(by_prompt)
-    centre, half = mean + spread / 2, math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
+    mean = fmean(by_prompt)
+    spread = Z_95**2 / len(by_prompt)
+    centre = mean + spread / 2
+    half_width = math.sqrt(spread * mean * (1 - mean) + spread**2 / 4)
     return {
         "value": mean,
-        "low": max(0, (centre - half) / (1 + spread)),
-        "high": min(1, (centre + half) / (1 + spread)),
+        "low": max(0, (centre - half_width) / (1 + spread)),
+        "high": min(1, (centre + half_width) / (1 + spread)),
     }

@@ -60,7 +60,7 @@ class PreparedRun:
 
 
 def run(plan: Plan, launcher: Launcher, started: float | None = None) -> None:
-    """`started` is when the job did, by `time.time()`, if that was earlier."""
+    """Prepares, trains and exports. `started` is the job's start by `time.time()`, if that was earlier."""
     started = started or time.time()
     with closing(BackgroundLaunch(launcher)) as launch, prepared(plan, meanwhile=launch.start) as ready:
         if has_work(ready):
@@ -68,7 +68,7 @@ def run(plan: Plan, launcher: Launcher, started: float | None = None) -> None:
 
 
 def has_work(ready: PreparedRun) -> bool:
-    """Says why, if it has none."""
+    """Returns whether there are steps to train, and tells the user if there are none."""
     directory = ready.directory
     if ready.plan.settings.dry_run:
         say(summary.first_row(ready.plan, ready.data))
@@ -86,7 +86,8 @@ def prepared(
 
     `meanwhile` is called before the data is read, unless the run may turn out to need no workers.
     """
-    settings, directory = plan.settings, RunDirectory(plan.settings.output_dir)
+    settings = plan.settings
+    directory = RunDirectory(settings.output_dir)
     host_memory.check_this_machine(plan)
     with directory.locked():
         directory.check_room()
@@ -95,13 +96,12 @@ def prepared(
         if meanwhile and not settings.dry_run and not directory.finished_steps:
             meanwhile(plan)
         data = checked_data(plan)
-        identity = identity_of(plan, data, model_fingerprint(weights.result()) if weights else None)
-        directory.check(identity, data=data, takes_new_tokens=settings.data.resume_with_new_tokens)
+        model_folder = weights.result() if weights else None
+        identity = identity_of(plan, data, model_fingerprint(model_folder) if model_folder else None)
+        directory.check_identity(identity, data, settings.data.resume_with_new_tokens)
         facts = summary.plan_facts(plan, data)
-        named = [*settings.env.rewards, *settings.env.tools] if settings.rollout else []
-        ready = PreparedRun(
-            plan, data, directory, identity, facts["steps"], facts["batch_limit"], functions.digests(named)
-        )
+        digests = functions.digests([*settings.env.rewards, *settings.env.tools] if settings.rollout else [])
+        ready = PreparedRun(plan, data, directory, identity, facts["steps"], facts["batch_limit"], digests)
         if not ready.is_finished:
             _check_room_for_models(ready)
         if settings.dry_run:
@@ -110,16 +110,16 @@ def prepared(
             directory.write_plan(plan, data, facts)
         if announce:
             say(summary.summary(plan, facts))
-            for warning in (
-                *data.warnings,
-                *(untrained_ends(plan, data.tokenizer, weights.result()) if weights else ()),
-            ):
+            warnings = list(data.warnings)
+            if model_folder:
+                warnings += untrained_ends(plan, data.tokenizer, model_folder)
+            for warning in warnings:
                 warn(f"{warning}.")
         yield ready
 
 
 def checked_data(plan: Plan) -> PreparedData:
-    """With the checks of rewards and tools that need the rows and the template."""
+    """Prepares the data, and makes the checks of rewards and tools that need the rows and the template."""
     env = plan.settings.env
     rewards = env.rewards if plan.settings.rollout else []
     takes_answer = not rewards or any(functions.takes(name, "answer") for name in rewards)
@@ -132,14 +132,14 @@ def checked_data(plan: Plan) -> PreparedData:
 
 
 def _check_room_for_models(ready: PreparedRun) -> None:
-    directory, checkpoints = ready.directory, ready.checkpoints()
+    directory = ready.directory
+    export_folder = directory.folder / "hf"
+    checkpoints = ready.checkpoints()
     checkpoints.recover()
-    output_checks.check_export(
-        ready.plan, directory.folder / "hf", directory.has_started or bool(checkpoints.complete())
-    )
+    output_checks.check_export(ready.plan, export_folder, directory.has_started or bool(checkpoints.complete()))
     checkpoints.check_room()
     if directory.has_saved and not checkpoints.complete():
-        start = f", with policy.model_name={directory.folder / 'hf'}" if (directory.folder / "hf").is_dir() else ""
+        start = f", with policy.model_name={export_folder}" if export_folder.is_dir() else ""
         raise UserError(
             f"{checkpoints.folder} holds no checkpoint to go on from, and a start from step 0 would replace this "
             f"run's results. Bring one back, or set another output_dir{start}."
@@ -147,10 +147,12 @@ def _check_room_for_models(ready: PreparedRun) -> None:
 
 
 def _train_with_restarts(ready: PreparedRun, launch: BackgroundLaunch, started: float) -> None:
-    settings, folder, checkpoints = ready.plan.settings, ready.directory.folder, ready.checkpoints()
+    settings = ready.plan.settings
+    checkpoints = ready.checkpoints()
     _resume_point(ready, checkpoints, of_shards=None)  # refuses what it can before any worker starts
     with ExitStack() as stack:
-        stop = stack.enter_context(StopRequests(folder, settings.checkpointing.budget_seconds, time.time() - started))
+        stop = StopRequests(ready.directory.folder, settings.checkpointing.budget_seconds, time.time() - started)
+        stack.enter_context(stop)
         stack.callback(launch.close)  # while signals are still held off
         launch.start(ready.plan)
         start_workers = launch.wait()
@@ -171,13 +173,15 @@ def _train_with_restarts(ready: PreparedRun, launch: BackgroundLaunch, started: 
 def _resume_point(
     ready: PreparedRun, checkpoints: CheckpointManager, of_shards: checksums.OfFiles | None
 ) -> Path | None:
-    if checkpoint := checkpoints.newest_sound(of_shards):
-        state = read_state(checkpoint)
-        ready.directory.check(
-            ready.identity, state["identity"], ready.data, ready.plan.settings.data.resume_with_new_tokens
-        )
-        if state["progress"]["step"] > ready.steps:
-            raise UserError(f"{checkpoint} is past this run's {ready.steps} steps. Ask for more, or export it.")
+    """Returns the checkpoint to resume from. Its large files are checked only with `of_shards`."""
+    checkpoint = checkpoints.newest_intact(of_shards)
+    if not checkpoint:
+        return None
+    state = read_state(checkpoint)
+    takes_new_tokens = ready.plan.settings.data.resume_with_new_tokens
+    ready.directory.check_identity(ready.identity, ready.data, takes_new_tokens, state["identity"])
+    if state["progress"]["step"] > ready.steps:
+        raise UserError(f"{checkpoint} is past this run's {ready.steps} steps. Ask for more, or export it.")
     return checkpoint
 
 
@@ -188,11 +192,13 @@ def _train(
     checkpoints: CheckpointManager,
     stop: StopRequests,
 ) -> None:
-    if reason := stop.reason():
+    reason = stop.reason()
+    if reason:
         raise Stopped(f"Stopped before any step, {reason}.")
     progress = Progress()
     directory = ready.directory
-    if checkpoint := _resume_point(ready, checkpoints, policy.training.checksums):
+    checkpoint = _resume_point(ready, checkpoints, policy.training.checksums)
+    if checkpoint:
         say(f"Resuming from {checkpoint}")
         progress = Progress(**read_state(checkpoint)["progress"])
         policy.load(checkpoint)
@@ -222,7 +228,7 @@ def build_algorithm(policy: Policy, data: PreparedData, reward_pool: RewardPool 
 
 
 def _save_and_export(policy: Policy, progress: Progress, checkpoints: CheckpointManager, folder: Path) -> None:
-    """Neither's failure costs the other. The export is the smaller, and may fit where the checkpoint did not."""
+    """Saves the last checkpoint and exports the model. The export is the smaller, so it is tried if the save fails."""
     try:
         if checkpoints.settings.enabled and progress.step > checkpoints.newest_step:
             checkpoints.save(policy, progress)

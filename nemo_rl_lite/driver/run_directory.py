@@ -24,22 +24,27 @@ from nemo_rl_lite.storage import atomic_files
 FORMAT = 1
 """Of run.json, and of the plan, preview, metrics and samples beside it."""
 PREVIEW_ROWS = 20
-MODEL, ROWS = "the model (policy.model_name)", "the training rows (data.train, the tokenizer or its template)"
+# These two are shown to users, and are also keys in every stored run.json and checkpoint.json.
+MODEL = "the model (policy.model_name)"
+ROWS = "the training rows (data.train, the tokenizer or its template)"
 
 
 def identity_of(plan: Plan, data: PreparedData, model_fingerprint: str | None) -> dict[str, Any]:
-    """All that makes a run the one it is. A dry run has not seen the weights."""
+    """Returns all that must stay the same when a run resumes. A dry run has no `model_fingerprint`."""
     keys = [key for key in leaves() if not any(is_under(key, prefix) for prefix in MAY_CHANGE_ON_RESUME)]
-    return {key: plan.settings.at(key) for key in keys} | {
-        "policy.precision": plan.precision,
-        "policy.max_total_sequence_length": plan.max_length,
-        "policy.train_global_batch_size": plan.batch_size,
-        ROWS: data.train.fingerprint,
-        **({MODEL: model_fingerprint} if model_fingerprint else {}),
-    }
+    identity = {key: plan.settings.at(key) for key in keys}
+    identity["policy.precision"] = plan.precision
+    identity["policy.max_total_sequence_length"] = plan.max_length
+    identity["policy.train_global_batch_size"] = plan.batch_size
+    identity[ROWS] = data.train.fingerprint
+    if model_fingerprint:
+        identity[MODEL] = model_fingerprint
+    return identity
 
 
 class RunDirectory:
+    """A run's `output_dir`, with its lock and the files that say which run it holds and how far that has come."""
+
     def __init__(self, output_dir: str) -> None:
         self.folder = Path(output_dir).absolute()
 
@@ -57,7 +62,7 @@ class RunDirectory:
         with held:
             with atomic_files.naming(self.folder):
                 atomic_files.remove_leftovers(
-                    self.folder, *output_checks.OF_THE_PLAN, *output_checks.OF_THE_RUN, *output_checks.OTHERS
+                    self.folder, *output_checks.PLAN_FILES, *output_checks.RUN_FILES, *output_checks.OTHER_FILES
                 )
                 atomic_files.recover((self.folder / "hf").resolve())
             yield
@@ -87,59 +92,56 @@ class RunDirectory:
         return self.has_finished(planned["steps"], planned.get("batch_limit"))
 
     def has_finished(self, steps: int, batch_limit: int | None) -> bool:
-        is_used_up = batch_limit is not None and self._read("run.json").get("finished_batches", 0) >= batch_limit
-        return self.finished_steps >= (1 if is_used_up else steps)
+        if batch_limit is not None and self._read("run.json").get("finished_batches", 0) >= batch_limit:
+            return self.finished_steps > 0  # the data ran out, perhaps before the last step
+        return self.finished_steps >= steps
 
-    def check(
-        self,
-        identity: dict[str, Any],
-        stored: dict[str, Any] | None = None,
-        data: PreparedData | None = None,
-        takes_new_tokens: bool = False,
+    def check_identity(
+        self, identity: dict[str, Any], data: PreparedData, takes_new_tokens: bool, stored: dict[str, Any] | None = None
     ) -> None:
-        """Holds it against a checkpoint's, or else against that of the run whose steps are logged here."""
+        """Refuses a run that differs from `stored`, a checkpoint's identity, or else from the run that logged here."""
         if stored is None and not self.has_started:
             return
-        if (stored := stored or self._read("run.json").get("identity")) is None:
+        stored = stored or self._read("run.json").get("identity")
+        if stored is None:
             raise UserError(f"{self.folder} holds another program's {lines.METRICS}. Set another output_dir.")
         defaults = {key: field.default for key, field in leaves().items()}  # for settings newer than the run
-        changes = [
-            f"  {key}" if key in (MODEL, ROWS) else f"  {key} was {before}, and is now {now}"
-            for key, now in identity.items()
-            if now != (before := stored.get(key, defaults.get(key))) and not (key == ROWS and takes_new_tokens)
-        ]
-        reasons = data.changes_since_format_1 if data and "sources" not in self._read("plan.json") else []
-        if reasons and changes == [f"  {ROWS}"]:
-            raise UserError(self._tokens_changed(reasons))
-        if changes:
-            if f"  {MODEL}" in changes and (started_from := self._read("plan.json").get("model")):
-                changes[changes.index(f"  {MODEL}")] += f" was {started_from}"
-            advice = "Undo that to resume it, or set another output_dir for a new run."
-            if changes == [f"  {ROWS}"]:
-                advice += " To go on with the new rows, set data.resume_with_new_tokens=true."
-            raise UserError("\n".join([f"{self.folder} holds another run. What changed:", *changes, advice]))
+        before = defaults | stored
+        changed = [key for key, value in identity.items() if value != before.get(key)]
+        if takes_new_tokens and ROWS in changed:
+            changed.remove(ROWS)
+        if not changed:
+            return
+        advice = "Undo that to resume it, or set another output_dir for a new run."
+        if changed == [ROWS]:
+            is_of_first_release = "sources" not in self._read("plan.json")
+            if is_of_first_release and data.changes_since_format_1:
+                raise UserError(self._tokens_changed(data.changes_since_format_1))
+            advice += " To go on with the new rows, set data.resume_with_new_tokens=true."
+        changes = [f"  {self._describe_change(key, before.get(key), identity[key])}" for key in changed]
+        raise UserError("\n".join([f"{self.folder} holds another run. What changed:", *changes, advice]))
 
     def with_stored_tokenizer(self, plan: Plan) -> Plan:
         """The first release always took the tokenizer as transformers rebuilds it. Its runs keep their tokens."""
         if not self.has_started or not self._read("plan.json").get("rebuilt_tokenizer", True):
             return plan
         policy = plan.settings.policy
-        policy = policy.model_copy(update={"tokenizer": policy.tokenizer.model_copy(update={"rebuild": True})})
+        tokenizer = policy.tokenizer.model_copy(update={"rebuild": True})
+        policy = policy.model_copy(update={"tokenizer": tokenizer})
         return replace(plan, settings=plan.settings.model_copy(update={"policy": policy}))
 
     def with_stored_sizes(self, plan: Plan) -> Plan:
-        """Sizes that chose themselves stay, if all that they were chosen for has."""
-        stored, policy = self._read("plan.json"), plan.settings.policy
+        """Keeps the sizes that were chosen for the run when it began, unless the layout or the hardware has changed."""
+        stored = self._read("plan.json")
         if not self.has_started or stored.get("sized_for") != _sized_for(plan):
             return plan
-        return replace(
-            plan,
-            microbatch_tokens=plan.microbatch_tokens
-            if policy.sequence_packing.train_mb_tokens
-            else stored["train_mb_tokens"],
-            kv_cache_tokens=plan.kv_cache_tokens if policy.generation.kv_cache_tokens else stored["kv_cache_tokens"],
-            keeps_cache=plan.keeps_cache and plan.kv_cache_tokens >= stored["kv_cache_tokens"],
-        )
+        policy = plan.settings.policy
+        plan = replace(plan, keeps_cache=plan.keeps_cache and plan.kv_cache_tokens >= stored["kv_cache_tokens"])
+        if not policy.sequence_packing.train_mb_tokens:
+            plan = replace(plan, microbatch_tokens=stored["train_mb_tokens"])
+        if not policy.generation.kv_cache_tokens:
+            plan = replace(plan, kv_cache_tokens=stored["kv_cache_tokens"])
+        return plan
 
     def write_plan(self, plan: Plan, data: PreparedData, facts: dict[str, Any]) -> None:
         settings = plan.settings.model_dump()
@@ -151,15 +153,20 @@ class RunDirectory:
         atomic_files.write_text(self.folder / "preview.jsonl", lines.to_text(rows))
 
     def write_run(self, identity: dict[str, Any], finished_steps: int = 0, finished_batches: int = 0) -> None:
-        finished = {"finished_steps": finished_steps, "finished_batches": finished_batches}
-        self._update_run(format=FORMAT, identity=identity, has_saved=self.has_saved, **finished)
+        self._update_run(
+            format=FORMAT,
+            identity=identity,
+            has_saved=self.has_saved,
+            finished_steps=finished_steps,
+            finished_batches=finished_batches,
+        )
 
     def note_saved(self) -> None:
         if not self.has_saved:
             self._update_run(has_saved=True)
 
     def note_functions(self, digests: dict[str, str], step: int) -> list[str]:
-        """Of the rewards' and tools' files. Returns a warning for each that has changed, and keeps those."""
+        """Stores the digests of the rewards' and tools' files. Returns, and stores, a warning for each change."""
         run = self._read("run.json")
         before = run.get("functions", {}) if step else {}
         warnings = [
@@ -172,6 +179,13 @@ class RunDirectory:
 
     def _update_run(self, **fields: Any) -> None:
         atomic_files.write_text(self.folder / "run.json", json.dumps(self._read("run.json") | fields, indent=2))
+
+    def _describe_change(self, key: str, before: Any, now: Any) -> str:
+        if key not in (MODEL, ROWS):
+            return f"{key} was {before}, and is now {now}"
+        # Their values are fingerprints, which would tell a user nothing.
+        started_from = self._read("plan.json").get("model")
+        return f"{key} was {started_from}" if key == MODEL and started_from else key
 
     def _tokens_changed(self, reasons: list[str]) -> str:
         return "\n".join(
@@ -190,7 +204,7 @@ class RunDirectory:
         except ValueError as error:
             raise UserError(f"{file} is damaged: {error}.") from None
         if not isinstance(content, dict) or not isinstance(content.get("format", FORMAT), int):
-            return {}  # another program's, which `room` refuses
+            return {}  # another program's, which `output_checks` refuses
         if content.get("format", FORMAT) > FORMAT:
             raise UserError(f"{file} has format {content['format']}, and this release reads up to {FORMAT}. Upgrade.")
         return content

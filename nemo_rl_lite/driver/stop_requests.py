@@ -17,10 +17,12 @@ JOB_START = "NEMO_RL_LITE_JOB_START"
 ECHO_SECONDS = 0.1
 """`timeout` signals its command and then the command's group. A Ctrl-C that soon after another is the same one."""
 LINGER_SECONDS = 5
-"""For so long after a stop, more of the same signal does not cut the program's last words short."""
+"""For so long after a stop, more of the same signal does not cut the program's last message short."""
 
 
 class StopRequests:
+    """Within its `with` block, signals do not end the process. The loop asks for a `reason` between steps."""
+
     def __init__(self, output_dir: Path, budget_seconds: float | None, spent_seconds: float = 0.0) -> None:
         self.file = output_dir / STOP_FILE
         self.deadline = budget_seconds and time.monotonic() + budget_seconds - spent_seconds
@@ -37,7 +39,7 @@ class StopRequests:
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
-            if number == self.received != signal.SIGINT:
+            if number == self.received and number != signal.SIGINT:
                 _linger(number, handler)
             else:
                 signal.signal(number, handler)
@@ -58,7 +60,8 @@ class StopRequests:
             if time.monotonic() - self._received_at > ECHO_SECONDS:
                 raise KeyboardInterrupt
             return
-        self.received, self._received_at = signal.Signals(number), time.monotonic()
+        self.received = signal.Signals(number)
+        self._received_at = time.monotonic()
         if number == signal.SIGINT:
             with suppress(OSError):  # the same Ctrl-C may have ended the `tee` that reads this
                 os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once.\n")
@@ -89,6 +92,7 @@ def as_interrupt() -> Iterator[None]:
 
 
 def _linger(number: int, previous: Any) -> None:
+    """Ignores the signal for `LINGER_SECONDS`, and then gives it back to its previous handler."""
     until = time.monotonic() + LINGER_SECONDS
 
     def receive(*_: object) -> None:

@@ -15,8 +15,10 @@ from nemo_rl_lite.driver.tracking.log import RunLogger
 from nemo_rl_lite.errors import RunError, Saved, Stopped, UserError, WorkerLost
 
 MOST_SKIPPED_STEPS = 3
-PATIENCE_SECONDS, AFTER_A_LOSS_SECONDS = 30, 1
-"""After a worker's error, the wait for a checkpoint that has stopped growing. Without that worker, it seldom will."""
+SAVE_PATIENCE_SECONDS = 30
+"""After a worker's error, the wait for a checkpoint that has stopped growing."""
+LOST_WORKER_PATIENCE_SECONDS = 1
+"""The same wait after a worker has died, when a checkpoint is seldom finished."""
 
 
 def train(
@@ -29,12 +31,14 @@ def train(
     except (Stopped, KeyboardInterrupt):
         raise
     except BaseException as error:  # a closed pipe makes the console raise SystemExit
-        loop.rescue(error)
+        loop.save_after_error(error)
         raise
     return loop.progress
 
 
 class _Loop:
+    """Steps, validates, logs and saves, until the data ends or a stop is asked for."""
+
     def __init__(
         self,
         algorithm: Algorithm[Any],
@@ -43,23 +47,30 @@ class _Loop:
         checkpoints: CheckpointManager,
         stop: StopRequests,
     ) -> None:
-        self.algorithm, self.progress, self.log = algorithm, progress, log
-        self.checkpoints, self.stop = checkpoints, stop
-        self.policy, self.loader, self.settings = algorithm.policy, algorithm.loader, algorithm.policy.plan.settings
+        self.algorithm = algorithm
+        self.progress = progress
+        self.log = log
+        self.checkpoints = checkpoints
+        self.stop = stop
+        self.policy = algorithm.policy
+        self.loader = algorithm.loader
+        self.settings = algorithm.policy.plan.settings
         validation = algorithm.data.validation
         self.validation_rows = validation.first(self.settings.loop.max_val_samples) if validation else ()
         self.pace = Pace(self.policy.plan, len(self.validation_rows))
         self.updates = self.policy.training.updates
-        """The policy's, when `progress` was reached."""
+        """The updates made when `progress` was reached. After any more, the weights belong to no finished step."""
 
     def run(self) -> None:
-        saving, loader = self.settings.checkpointing, self.loader
+        saving = self.settings.checkpointing
+        loader = self.loader
         loader.taken = self.progress.batches_taken
         if self.progress.step == 0 and self.settings.loop.val_at_start:
             self._validate_and_log(0, StepMetrics(self.policy.plan.model))
         while not loader.ends_with(self.progress.step):
-            self._take_step(step := self.progress.step + 1)
-            _check(self.progress, saving.metric_name)
+            step = self.progress.step + 1
+            self._take_step(step)
+            _check_progress(self.progress, saving.metric_name)
             if loader.ends_with(step):
                 return
             reason = self._reason_to_stop(step)
@@ -72,9 +83,10 @@ class _Loop:
                     raise Saved(f"{stopped} The same command goes on from there.")
                 raise Stopped(f"{stopped} Checkpointing is off.")
 
-    def rescue(self, error: BaseException) -> None:
-        """Nothing is pruned here: the newest weights may be what went wrong."""
-        checkpoints, policy = self.checkpoints, self.policy
+    def save_after_error(self, error: BaseException) -> None:
+        """Saves the finished steps if it can. Nothing is pruned: the newest weights may be what went wrong."""
+        checkpoints = self.checkpoints
+        policy = self.policy
         if policy.workers.is_sound:
             with suppress(RunError):  # the save below takes its place
                 checkpoints.finalize_pending_save(policy, wait=True, prunes=False)
@@ -85,7 +97,8 @@ class _Loop:
                 checkpoints.finalize_pending_save(policy, wait=True, prunes=False)
             except RunError as failure:
                 warn(f"Step {self.progress.step} could not be saved: {failure}")
-        checkpoints.outwait(AFTER_A_LOSS_SECONDS if isinstance(error, WorkerLost) else PATIENCE_SECONDS)
+        is_lost = isinstance(error, WorkerLost)
+        checkpoints.wait_while_growing(LOST_WORKER_PATIENCE_SECONDS if is_lost else SAVE_PATIENCE_SECONDS)
         if checkpoints.newest_step:
             say(f"The run is saved up to step {checkpoints.newest_step}.")
 
@@ -98,16 +111,16 @@ class _Loop:
     def _take_step(self, step: int) -> None:
         rate = self.loader.learning_rate(step)
         profile = self.log.folder / "profiles" / f"step_{step}.json"
-        with self.policy.training.profiled(profile) if step in self.settings.logger.profile_steps else nullcontext():
+        is_profiled = step in self.settings.logger.profile_steps
+        with self.policy.training.profiled(profile) if is_profiled else nullcontext():
             metrics = StepMetrics(self.policy.plan.model)
             metrics.values["train/lr"] = rate
             self.algorithm.step(step, rate, metrics)
             metrics.close(self.policy.training.peak_flops)
-        skipped = 0 if math.isfinite(metrics.values["train/grad_norm"]) else self.progress.skipped_in_a_row + 1
-        self.progress, self.updates = (
-            Progress(step, self.loader.taken, skipped, metrics.values),
-            self.policy.training.updates,
-        )
+        is_applied = math.isfinite(metrics.values["train/grad_norm"])
+        skipped_in_a_row = 0 if is_applied else self.progress.skipped_in_a_row + 1
+        self.progress = Progress(step, self.loader.taken, skipped_in_a_row, metrics.values)
+        self.updates = self.policy.training.updates
         self.pace.longest_step = max(self.pace.longest_step, metrics.values["time/step"])
         if self._validates(step):
             self._validate_and_log(step, metrics)
@@ -126,10 +139,11 @@ class _Loop:
     def _validates(self, step: int) -> bool:
         loop = self.settings.loop
         is_due = loop.val_period > 0 and step % loop.val_period == 0
-        return bool(self.validation_rows) and (is_due or (self.loader.ends_with(step) and loop.val_at_end is not False))
+        is_due_at_end = self.loader.ends_with(step) and loop.val_at_end is not False
+        return bool(self.validation_rows) and (is_due or is_due_at_end)
 
 
-def _check(progress: Progress, metric_name: str | None) -> None:
+def _check_progress(progress: Progress, metric_name: str | None) -> None:
     if progress.skipped_in_a_row >= MOST_SKIPPED_STEPS:
         raise RunError(
             f"The gradient was not finite in the last {progress.skipped_in_a_row} steps, which changed no weight. "

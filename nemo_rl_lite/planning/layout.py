@@ -17,12 +17,16 @@ TILE_QUERIES = 128
 """Attention takes this many queries at a time."""
 
 
+def ceil_div[Size: (int, np.ndarray)](value: Size, divisor: int) -> Size:
+    return -(-value // divisor)
+
+
 def round_up[Size: (int, np.ndarray)](value: Size, multiple: int) -> Size:
-    return -(-value // multiple) * multiple
+    return ceil_div(value, multiple) * multiple
 
 
 def pages_for[Size: (int, np.ndarray)](tokens: Size) -> Size:
-    return -(-tokens // PAGE_TOKENS)
+    return ceil_div(tokens, PAGE_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,14 @@ class Layout:
     """Takes no ranks of its own: it divides the experts among those of a stage."""
 
     def __str__(self) -> str:
-        stages, experts = f"PP {self.pp} x " * (self.pp > 1), f"; EP {self.ep}" * (self.ep > 1)
-        return f"{stages}DP {self.dp} x CP {self.cp} x TP {self.tp}{' with SP' if self.sp else ''}{experts}"
+        text = f"DP {self.dp} x CP {self.cp} x TP {self.tp}"
+        if self.pp > 1:
+            text = f"PP {self.pp} x {text}"
+        if self.sp:
+            text += " with SP"
+        if self.ep > 1:
+            text += f"; EP {self.ep}"
+        return text
 
     @property
     def stage_size(self) -> int:
@@ -67,9 +77,12 @@ class Layout:
         return [stage * self.stage_size + first + offset for stage in stages for offset in range(count)]
 
     def stages(self, layers: int) -> list[range]:
-        """Layers that are left over go to the middle, since the ends hold the embedding and the head."""
-        longer = [*range(1, self.pp - 1), 0][: layers % self.pp]
-        ends = accumulate((layers // self.pp + (stage in longer) for stage in range(self.pp)), initial=0)
+        """Returns each stage's layers. Spare ones go to the middle, since the ends hold the embedding and the head."""
+        sizes = [layers // self.pp] * self.pp
+        middle_first = [*range(1, self.pp - 1), 0]
+        for stage in middle_first[: layers % self.pp]:
+            sizes[stage] += 1
+        ends = accumulate(sizes, initial=0)
         return [range(start, stop) for start, stop in pairwise(ends)]
 
     @property
@@ -93,6 +106,8 @@ class Layout:
 
 @dataclass(frozen=True)
 class Padding:
+    """The multiples that sequences and microbatches are padded to."""
+
     divisor: int
     """Every sequence is padded to a multiple of this: `make_sequence_length_divisible_by`."""
     microbatch_multiple: int

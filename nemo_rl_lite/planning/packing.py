@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nemo_rl_lite.planning.layout import Padding, round_up
-from nemo_rl_lite.protocol.batch import SampleShape
+from nemo_rl_lite.protocol.batch import SampleShape, starts_of
 from nemo_rl_lite.protocol.types import Sample
 
 NO_TARGET = -1
@@ -19,12 +19,14 @@ NO_TARGET = -1
 
 @dataclass(frozen=True)
 class Segment:
+    """A run of tokens with their targets: a lone sample, a group's shared prompt, or one completion of it."""
+
     tokens: np.ndarray
     targets: np.ndarray
     parent: int | None = None
     """An earlier segment, by its index."""
     experts: np.ndarray | None = None
-    """Those to replay, as [tokens, layers with experts, top k]."""
+    """The experts to replay, as [tokens, layers with experts, top k]."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Spans:
 
 @dataclass(frozen=True)
 class Microbatch:
-    """One CP rank's part."""
+    """One CP rank's part of a packed microbatch. `tokens`, `positions`, `counts` and `segments` are [tokens]."""
 
     tokens: np.ndarray
     positions: np.ndarray
@@ -59,7 +61,7 @@ class Microbatch:
     segments: np.ndarray
     """The index of each token's segment."""
     experts: np.ndarray | None
-    """Those to replay, as [tokens, layers with experts, top k]."""
+    """The experts to replay, as [tokens, layers with experts, top k]."""
 
 
 def group_by_prompt(samples: Sequence[Sample | SampleShape]) -> list[list[int]]:
@@ -75,9 +77,12 @@ def to_segments(samples: Sequence[Sample]) -> list[Segment]:
     segments: list[Segment] = []
     for group in group_by_prompt(samples):
         assert group == list(range(group[0], group[-1] + 1))
-        first, shared, parent = samples[group[0]], 0, None
+        first = samples[group[0]]
+        shared = 0
+        parent = None
         if len(group) > 1 and first.prompt_length > 1:
-            shared, parent = first.prompt_length - 1, len(segments)
+            shared = first.prompt_length - 1
+            parent = len(segments)
             experts = first.routing.from_token(0)[:shared] if first.routing else None
             segments.append(Segment(first.tokens[:shared], np.full(shared, NO_TARGET), None, experts))
         for sample in (samples[index] for index in group):
@@ -90,7 +95,7 @@ def to_segments(samples: Sequence[Sample]) -> list[Segment]:
 
 
 def segment_lengths(group: Sequence[Sample | SampleShape], padding: Padding) -> list[int]:
-    """The padded lengths of one family's shared prompt, which may be empty, and of its samples' own segments."""
+    """Returns the padded lengths of one group's shared prompt, which may be 0, and of its samples' segments."""
     shared = group[0].prompt_length - 1 if len(group) > 1 else 0
     lengths = [sample.length - 1 - shared for sample in group]
     return [round_up(length, padding.divisor) for length in [shared, *lengths]]
@@ -109,69 +114,102 @@ def pack(
     at_least: int = 1,
     window: int | None = None,
 ) -> Microbatch:
-    """With no segments, the result is all padding: a rank without work still makes every collective call."""
+    """Returns one CP rank's part. With no segments it is all padding, so that an idle rank joins every collective."""
     lengths = [round_up(len(segment.tokens), padding.divisor) for segment in segments]
-    if filler := microbatch_length(sum(lengths), padding, at_least) - sum(lengths):
-        segments, lengths = [*segments, Segment(np.empty(0), np.empty(0))], [*lengths, filler]
+    filler = microbatch_length(sum(lengths), padding, at_least) - sum(lengths)
+    if filler:
+        segments = [*segments, Segment(np.empty(0), np.empty(0))]
+        lengths.append(filler)
     padded = np.array(lengths)
-    starts = padded.cumsum() - padded
+    starts = starts_of(padded)
     real = np.array([len(segment.tokens) for segment in segments])
     parents = np.array([-1 if segment.parent is None else segment.parent for segment in segments])
+    has_parent = parents >= 0
 
-    tokens, targets = np.zeros(padded.sum(), np.int64), np.full(padded.sum(), NO_TARGET)
     filled = runs(starts, real)
+    tokens = np.zeros(padded.sum(), np.int64)
     tokens[filled] = np.concatenate([segment.tokens for segment in segments])
+    targets = np.full(padded.sum(), NO_TARGET)
     targets[filled] = np.concatenate([segment.targets for segment in segments])
-    positions = runs(np.where(parents >= 0, real[parents], 0), padded)
-
-    chunks = [_chunks(starts, padded, cp, rank) for rank in range(cp)]
-    owned = [runs(*chunk) for chunk in chunks]
-    gathered_at = np.argsort(np.concatenate(owned))
-    mine, (chunk_starts, chunk_lengths) = owned[cp_rank], chunks[cp_rank]
-
-    segment_starts, chunk_parents = (array.repeat(len(chunk_starts) // len(starts)) for array in (starts, parents))
-    seen = chunk_starts + chunk_lengths - segment_starts
-    own = Spans(np.arange(len(mine)), gathered_at[runs(segment_starts, seen)], chunk_lengths, seen)
-
-    prefix_spans = None
-    if (parents >= 0).any():
-        parent_of = parents.repeat(padded // cp)
-        children = np.flatnonzero(parent_of >= 0)
-        children = children[parent_of[children].argsort(kind="stable")]
-        prompts, query_lengths = np.unique(parent_of[children], return_counts=True)
-        prefix_spans = Spans(children, gathered_at[runs(starts[prompts], real[prompts])], query_lengths, real[prompts])
-
-    windowed = None
-    if window:
-        reach, prompt_lengths = chunk_lengths + window - 1, np.where(chunk_parents >= 0, real[chunk_parents], 0)
-        taken = np.c_[np.clip(reach - seen, 0, prompt_lengths), np.minimum(reach, seen)]
-        firsts = np.c_[starts[chunk_parents] + prompt_lengths, segment_starts + seen] - taken
-        windowed = Spans(own.queries, gathered_at[runs(firsts.ravel(), taken.ravel())], chunk_lengths, taken.sum(1))
-
+    positions = runs(np.where(has_parent, real[parents], 0), padded)
     counts = np.zeros(len(tokens), np.int64)
-    counts[filled] = np.bincount(parents[parents >= 0], minlength=len(real)).clip(1).repeat(real)
+    counts[filled] = np.bincount(parents[has_parent], minlength=len(real)).clip(1).repeat(real)
+    experts = _replayed_experts(segments, filled, len(tokens))
+
+    share = _CpShare(starts, padded, real, parents, cp, cp_rank)
+    mine = share.token_indices
     trained = targets != NO_TARGET
     trained_at = np.flatnonzero(trained[mine])
-    where = mine[trained_at]
-    experts = _replayed_experts(segments, filled, len(tokens))
+    my_targets = mine[trained_at]
     return Microbatch(
         tokens=tokens[mine],
         positions=positions[mine],
-        own=own,
-        prefix_spans=prefix_spans,
-        windowed=windowed,
+        own=share.own_spans(),
+        prefix_spans=share.prefix_spans() if has_parent.any() else None,
+        windowed=share.windowed_spans(window) if window else None,
         counts=counts[mine],
         trained_at=trained_at,
-        targets=targets[where],
-        target_indices=trained.cumsum()[where] - 1,
+        targets=targets[my_targets],
+        target_indices=trained.cumsum()[my_targets] - 1,
         segments=np.arange(len(segments)).repeat(padded)[mine],
         experts=None if experts is None else experts[mine],
     )
 
 
+class _CpShare:
+    """The chunks of a microbatch that one CP rank owns, and the keys that their queries attend to."""
+
+    def __init__(
+        self, starts: np.ndarray, padded: np.ndarray, real: np.ndarray, parents: np.ndarray, cp: int, cp_rank: int
+    ) -> None:
+        """The arrays have an entry for each segment: its start, its lengths, and its parent's index or -1."""
+        self._starts = starts
+        self._real = real
+        chunks = [_chunks(starts, padded, cp, rank) for rank in range(cp)]
+        owned = [runs(chunk_starts, chunk_lengths) for chunk_starts, chunk_lengths in chunks]
+        self.token_indices = owned[cp_rank]
+        self._gathered_at = np.argsort(np.concatenate(owned))
+        """Where each token's key is, once the keys of all CP ranks are gathered."""
+
+        # These have an entry for each of this rank's chunks.
+        chunk_starts, self._lengths = chunks[cp_rank]
+        chunks_per_segment = len(chunk_starts) // len(starts)
+        self._segment_starts = starts.repeat(chunks_per_segment)
+        self._parents = parents.repeat(chunks_per_segment)
+        self._ends = chunk_starts + self._lengths
+        self._visible = self._ends - self._segment_starts
+        """The keys of its own segment that a chunk's last query sees."""
+
+    def own_spans(self) -> Spans:
+        keys = self._keys(self._segment_starts, self._visible)
+        return Spans(np.arange(len(self.token_indices)), keys, self._lengths, self._visible)
+
+    def prefix_spans(self) -> Spans:
+        parent_of_query = self._parents.repeat(self._lengths)
+        queries = np.flatnonzero(parent_of_query >= 0)
+        queries = queries[parent_of_query[queries].argsort(kind="stable")]
+        prompts, query_lengths = np.unique(parent_of_query[queries], return_counts=True)
+        prompt_lengths = self._real[prompts]
+        return Spans(queries, self._keys(self._starts[prompts], prompt_lengths), query_lengths, prompt_lengths)
+
+    def windowed_spans(self, window: int) -> Spans:
+        """Each chunk takes the end of its prompt, as far as the window reaches into that, and then its own keys."""
+        reach = self._lengths + window - 1
+        prompt_lengths = np.where(self._parents >= 0, self._real[self._parents], 0)
+        from_prompt = np.clip(reach - self._visible, 0, prompt_lengths)
+        from_segment = np.minimum(reach, self._visible)
+        lengths = np.column_stack([from_prompt, from_segment])
+        ends = np.column_stack([self._starts[self._parents] + prompt_lengths, self._ends])
+        keys = self._keys((ends - lengths).ravel(), lengths.ravel())
+        return Spans(np.arange(len(self.token_indices)), keys, self._lengths, lengths.sum(1))
+
+    def _keys(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        return self._gathered_at[runs(starts, lengths)]
+
+
 def runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`arange(start, start + length)` for each pair, joined."""
-    return np.arange(lengths.sum()) + (starts - (lengths.cumsum() - lengths)).repeat(lengths)
+    return np.arange(lengths.sum()) + (starts - starts_of(lengths)).repeat(lengths)
 
 
 def _replayed_experts(segments: Sequence[Segment], filled: np.ndarray, length: int) -> np.ndarray | None:

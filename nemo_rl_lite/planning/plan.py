@@ -14,6 +14,8 @@ GRAPH_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
 @dataclass(frozen=True)
 class Plan:
+    """The settings, with all that was left unset resolved for the model and the hardware."""
+
     settings: Settings
     model_name: str
     model: Architecture
@@ -120,5 +122,5 @@ class Plan:
 
     @property
     def page_table_width(self) -> int:
-        """Pages for the longest row: its own tokens start on a fresh one, and its last burst may overshoot."""
+        """Pages for the longest row: its own tokens start on a fresh one, and its last decode steps may overshoot."""
         return pages_for(self.max_length + self.decode_steps_per_sync) + 1

@@ -9,7 +9,8 @@ import pytest
 
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.config.compose import Composer
-from nemo_rl_lite.driver.evaluation import EvalOptions, evaluate
+from nemo_rl_lite.driver.eval_scores import EvalOptions
+from nemo_rl_lite.driver.evaluation import evaluate
 from nemo_rl_lite.driver.pass_rates import majority, pass_at, with_interval
 from tests.data.fixtures import write_jsonl
 from tests.jobs import GRPO, REWARDS, SFT
