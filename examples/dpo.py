@@ -1,4 +1,6 @@
-"""DPO (Rafailov et al., 2023) on the Python API. Each line of PAIRS has a `prompt`, and `chosen` and `rejected` texts.
+"""DPO (Rafailov et al., 2023), written with the Python API.
+
+Each line of PAIRS is a JSON object with the strings `prompt`, `chosen` and `rejected`:
 
 python examples/dpo.py PAIRS model=smollm2-135m output_dir=outputs/dpo
 """
@@ -6,9 +8,9 @@ python examples/dpo.py PAIRS model=smollm2-135m output_dir=outputs/dpo
 import argparse
 import json
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import batched, cycle, islice
+from itertools import batched
 from pathlib import Path
 
 from torch import Tensor
@@ -18,23 +20,33 @@ from nemo_rl_lite.api import Policy, Sample, open_policy, sample_sums
 
 
 def dpo_loss(logprobs: Tensor, values: Mapping[str, Tensor], beta: float) -> tuple[Tensor, dict[str, Tensor]]:
-    """A pair's loss is spread evenly over its tokens."""
+    """Returns each token's loss, and no extra metrics. Every tensor has one entry for each trained token."""
     pair = values["pair"].long()
-    margin = sample_sums(values["sign"] * (logprobs - values["reference"]), pair)
-    return -logsigmoid(beta * margin) / pair.bincount()[pair], {}
+    log_ratios = logprobs - values["reference_logprobs"]
+    # Summing over a pair gives the chosen reply's log-ratio minus the rejected reply's.
+    margin = sample_sums(values["sign"] * log_ratios, pair)
+    pair_loss = -logsigmoid(beta * margin)
+    # The trainer sums over tokens, so each token carries an equal share of its pair's loss.
+    tokens_in_pair = pair.bincount()[pair]
+    return pair_loss / tokens_in_pair, {}
 
 
-def encode_pairs(policy: Policy, rows: list[dict[str, str]]) -> list[Sample]:
-    """Before any update, so that the model is still its own reference."""
-    samples = [
-        policy.encode(row["prompt"], row[key], group=pair).with_values(pair=pair, sign=sign)
-        for pair, row in enumerate(rows)
-        for key, sign in (("chosen", 1), ("rejected", -1))
+def encode_pairs(policy: Policy, rows: Sequence[dict[str, str]]) -> list[Sample]:
+    """Returns two samples for each row. Call it before training, while the policy is still the reference model."""
+    samples = []
+    for pair, row in enumerate(rows):
+        chosen = policy.encode(row["prompt"], row["chosen"], group=pair)
+        rejected = policy.encode(row["prompt"], row["rejected"], group=pair)
+        samples.append(chosen.with_values(pair=pair, sign=1))
+        samples.append(rejected.with_values(pair=pair, sign=-1))
+    reference_logprobs = policy.logprobs(samples)
+    return [
+        sample.with_values(reference_logprobs=logprobs)
+        for sample, logprobs in zip(samples, reference_logprobs, strict=True)
     ]
-    return [one.with_values(reference=own) for one, own in zip(samples, policy.logprobs(samples), strict=True)]
 
 
-def main() -> None:
+def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", type=Path)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
@@ -42,16 +54,22 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8, help="pairs in a step")
     parser.add_argument("--lr", type=float, default=1e-6)
     parser.add_argument("--beta", type=float, default=0.1)
-    options = parser.parse_intermixed_args()
-    rows = [json.loads(line) for line in options.pairs.read_bytes().splitlines() if line.strip()]
-    random.Random(0).shuffle(rows)
-    loss = partial(dpo_loss, beta=options.beta)
+    return parser.parse_intermixed_args()
 
-    with open_policy("algorithm=sft", *options.overrides) as policy:
-        batches = [encode_pairs(policy, list(some)) for some in batched(rows, options.batch)]
-        for step, batch in enumerate(islice(cycle(batches), options.steps or len(batches)), 1):
-            update = policy.train_step(batch, loss, options.lr, denominator=len(batch) // 2, whole_groups=True)
-            print(f"step {step}  loss {update.metrics['loss']:.4f}")
+
+def main() -> None:
+    args = parse_args()
+    rows = [json.loads(line) for line in args.pairs.read_bytes().splitlines() if line.strip()]
+    random.Random(0).shuffle(rows)
+    loss = partial(dpo_loss, beta=args.beta)
+
+    with open_policy("algorithm=sft", *args.overrides) as policy:
+        batches = [encode_pairs(policy, batch_rows) for batch_rows in batched(rows, args.batch)]
+        for step in range(args.steps or len(batches)):
+            batch = batches[step % len(batches)]
+            # whole_groups keeps a pair in one microbatch, and the denominator averages the loss over pairs.
+            update = policy.train_step(batch, loss, args.lr, denominator=len(batch) // 2, whole_groups=True)
+            print(f"step {step + 1}  loss {update.metrics['loss']:.4f}")
         policy.export_hf(Path(policy.plan.settings.output_dir, "hf"))
 
 

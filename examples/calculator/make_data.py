@@ -1,7 +1,11 @@
-"""Writes sums too large for a small model, and demonstrations of which only one in three uses the calculator."""
+"""Writes multiplications that are too hard for a small model: demonstrations for SFT, and problems for GRPO.
+
+Only one demonstration in three calls the calculator, so GRPO has something left to teach.
+"""
 
 import json
 import random
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +15,42 @@ from transformers.utils import get_json_schema
 FOLDER = Path("outputs/calculator-data")
 
 
-def demonstration(expression: str, uses_tool: bool) -> dict[str, Any]:
-    result, call = str(calculate(expression)), {"name": "calculate", "arguments": {"expression": expression}}
-    use = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": result}]
-    question, reply = (
-        {"role": "user", "content": f"What is {expression}?"},
-        {"role": "assistant", "content": f"It is {result}."},
-    )
-    return {"messages": [question, *use * uses_tool, reply], "tools": [get_json_schema(calculate)]}
+def make_demonstration(expression: str, uses_tool: bool) -> dict[str, Any]:
+    """Returns a conversation for SFT, which answers correctly with or without the calculator."""
+    result = str(calculate(expression))
+    messages: list[dict[str, Any]] = [{"role": "user", "content": f"What is {expression}?"}]
+    if uses_tool:
+        tool_call = {"name": "calculate", "arguments": {"expression": expression}}
+        messages.append({"role": "assistant", "tool_calls": [tool_call]})
+        messages.append({"role": "tool", "content": result})
+    messages.append({"role": "assistant", "content": f"It is {result}."})
+    return {"messages": messages, "tools": [get_json_schema(calculate)]}
+
+
+def make_problem(expression: str) -> dict[str, Any]:
+    """Returns a prompt for GRPO, with the answer that the reward checks."""
+    return {"question": f"What is {expression}?", "answer": calculate(expression)}
+
+
+def write_split(name: str, rows: list[dict[str, Any]]) -> None:
+    with (FOLDER / f"{name}.jsonl").open("w") as file:
+        for row in rows:
+            print(json.dumps(row), file=file)
 
 
 def main() -> None:
-    pairs = random.Random(0).sample([(a, b) for a in range(101, 1000) for b in range(11, 100)], 640)
-    expressions = [f"{a} * {b}" for a, b in pairs]
-    problems = [{"question": f"What is {one}?", "answer": calculate(one)} for one in expressions]
-    splits = {
-        "demonstrations": [demonstration(one, at % 3 == 0) for at, one in enumerate(expressions[:240])],
-        "train": problems[240:576],
-        "validation": problems[576:],
-    }
+    all_factors = list(product(range(101, 1000), range(11, 100)))
+    factors = random.Random(0).sample(all_factors, 640)
+    expressions = [f"{left} * {right}" for left, right in factors]
+
+    demonstrations = []
+    for index, expression in enumerate(expressions[:240]):
+        demonstrations.append(make_demonstration(expression, uses_tool=index % 3 == 0))
+
     FOLDER.mkdir(parents=True, exist_ok=True)
-    for name, rows in splits.items():
-        (FOLDER / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_split("demonstrations", demonstrations)
+    write_split("train", [make_problem(expression) for expression in expressions[240:576]])
+    write_split("validation", [make_problem(expression) for expression in expressions[576:]])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The model is shown a tool's name, annotations and docstring."""
+"""A calculator tool. The chat template receives the function's name, type annotations and docstring."""
 
 import operator
 
@@ -11,5 +11,5 @@ def calculate(expression: str) -> int:
     Args:
         expression: Two whole numbers and an operator, such as 12 * 34.
     """
-    left, sign, right = expression.split()
-    return OPERATIONS[sign](int(left), int(right))
+    left, symbol, right = expression.split()
+    return OPERATIONS[symbol](int(left), int(right))

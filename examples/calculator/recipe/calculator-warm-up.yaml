@@ -1,5 +1,5 @@
 # @package _global_
-# SFT shows SmolLM2-135M how a tool is called. Needs the rows that make_data.py writes.
+# SFT teaches SmolLM2-135M how to call a tool. Run make_data.py first.
 defaults:
   - override /algorithm: sft
   - override /model: smollm2-135m

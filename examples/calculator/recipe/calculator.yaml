@@ -1,5 +1,5 @@
 # @package _global_
-# GRPO teaches the warmed-up model that the calculator pays. Needs calculator-warm-up to have run.
+# GRPO teaches the model to use the calculator every time. Run the recipe calculator-warm-up first.
 data:
   train: {data_path: outputs/calculator-data/train.jsonl}
   validation: {data_path: outputs/calculator-data/validation.jsonl}
