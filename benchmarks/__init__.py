@@ -1,1 +1,1 @@
-"""Each module is a command: `python -m benchmarks.NAME --help`. docs/performance.md has their figures."""
+"""The benchmarks behind docs/performance.md. Run one as `python -m benchmarks.NAME --help`."""

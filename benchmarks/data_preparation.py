@@ -1,6 +1,6 @@
-"""Time and memory to prepare chat rows for SFT, against TRL on the same cores, and the time of a fast load.
+"""Measures the time and memory that we and TRL need to prepare chat rows for SFT, and the time of a fast cache load.
 
-Each figure comes from a fresh process with a cold cache. The clock starts after the imports, for both.
+Each figure comes from a new process. Preparing starts with a cold cache, and the clock starts after the imports.
 """
 
 import argparse
@@ -24,37 +24,54 @@ WORDS = (
 
 
 def write_rows(file: Path, count: int) -> None:
-    """One row in four has two exchanges."""
-    rng, words = random.Random(0), WORDS.split()
-    with file.open("w", encoding="utf-8") as out:
-        for row in range(count):
-            roles = ["user", "assistant"] * (2 if row % 4 == 0 else 1)
-            messages = [{"role": role, "content": " ".join(rng.choices(words, k=rng.randint(5, 25)))} for role in roles]
-            out.write(json.dumps({"messages": messages}) + "\n")
+    """Writes random conversations. One in four has two exchanges, and the others have one."""
+    rng = random.Random(0)
+    words = WORDS.split()
+    with file.open("w", encoding="utf-8") as rows:
+        for index in range(count):
+            exchanges = 2 if index % 4 == 0 else 1
+            messages = []
+            for role in ["user", "assistant"] * exchanges:
+                content = " ".join(rng.choices(words, k=rng.randint(5, 25)))
+                messages.append({"role": role, "content": content})
+            print(json.dumps({"messages": messages}), file=rows)
 
 
-def ours(model: str, file: Path, fast: bool) -> dict[str, float]:
+def prepare_ours(model_name: str, file: Path, fast_cache_load: bool) -> dict[str, float]:
     from nemo_rl_lite.config.settings import Settings
     from nemo_rl_lite.data.prepare import prepare
 
-    if not fast:
+    if not fast_cache_load:  # imported before the clock starts, as it is for TRL
         from transformers import AutoTokenizer  # noqa: F401
-    data = {"train": {"data_path": str(file)}, "cache_dir": str(file.parent / "ours"), "fast_cache_load": fast}
-    settings, shape = Settings(algorithm="sft", data=data), SimpleNamespace(vocab_size=2**31)
-    start = time.perf_counter()
-    prepared = prepare(SimpleNamespace(settings=settings, model_name=model, max_length=MAX_LENGTH, model=shape))
-    tokens = int(prepared.train.lengths.sum())
-    prepared.tokenizer.decode([prepared.train.sample(len(prepared.train) - 1).tokens], False)
-    return {"seconds": time.perf_counter() - start, "tokens": tokens}
+    data_settings = {
+        "train": {"data_path": str(file)},
+        "cache_dir": str(file.parent / "ours"),
+        "fast_cache_load": fast_cache_load,
+    }
+    # Only the parts of a Plan that `prepare` reads, so that the model's config is not needed.
+    plan = SimpleNamespace(
+        settings=Settings(algorithm="sft", data=data_settings),
+        model_name=model_name,
+        max_length=MAX_LENGTH,
+        model=SimpleNamespace(vocab_size=2**31),
+    )
+    started = time.perf_counter()
+    data = prepare(plan)
+    tokens = int(data.train.lengths.sum())
+    # Decode a row too, so that whatever is loaded lazily is part of the time.
+    last_sample = data.train.sample(len(data.train) - 1)
+    data.tokenizer.decode([last_sample.tokens], skip_special_tokens=False)
+    return {"seconds": time.perf_counter() - started, "tokens": tokens}
 
 
-def trl(model: str, file: Path) -> dict[str, float]:
+def prepare_in_trl(model_name: str, file: Path) -> dict[str, float]:
     import pyarrow.compute
     from datasets import load_dataset
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
     from trl import SFTConfig, SFTTrainer
 
-    network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model, num_hidden_layers=1))
+    # TRL prepares its data in the trainer's constructor, which needs a model.
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_name, num_hidden_layers=1))
     config = SFTConfig(
         output_dir=str(file.parent / "output"),
         report_to="none",
@@ -64,16 +81,23 @@ def trl(model: str, file: Path) -> dict[str, float]:
         assistant_only_loss=True,
         dataset_num_proc=len(os.sched_getaffinity(0)),
     )
-    start = time.perf_counter()
+    started = time.perf_counter()
     dataset = load_dataset("json", data_files=str(file), split="train", cache_dir=str(file.parent / "trl"))
-    rows = SFTTrainer(network, config, train_dataset=dataset, processing_class=AutoTokenizer.from_pretrained(model))
-    seconds = time.perf_counter() - start
-    lengths = pyarrow.compute.list_value_length(rows.train_dataset.data["input_ids"])
+    tokenizer = AutoTokenizer.from_pretrained(model_name)
+    trainer = SFTTrainer(model, config, train_dataset=dataset, processing_class=tokenizer)
+    seconds = time.perf_counter() - started
+    lengths = pyarrow.compute.list_value_length(trainer.train_dataset.data["input_ids"])
     return {"seconds": seconds, "tokens": pyarrow.compute.sum(lengths).as_py()}
 
 
-def in_new_process(what: str, model: str, file: Path) -> dict[str, float]:
-    measured = measure([sys.executable, "-m", __spec__.name, "--model", model, "--child", what, str(file)])
+def run_task(task: str, model_name: str, file: Path) -> dict[str, float]:
+    if task == "trl":
+        return prepare_in_trl(model_name, file)
+    return prepare_ours(model_name, file, fast_cache_load=task == "fast load")
+
+
+def run_task_in_new_process(task: str, model_name: str, file: Path) -> dict[str, float]:
+    measured = measure([sys.executable, "-m", __spec__.name, "--model", model_name, "--child", task, str(file)])
     return json.loads(measured.output.splitlines()[-1]) | {"peak_gb": measured.peak_gb}
 
 
@@ -85,18 +109,22 @@ def main() -> None:
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        what, file = args.child[0], Path(args.child[1])
-        print(json.dumps(trl(args.model, file) if what == "trl" else ours(args.model, file, what == "fast load")))
+        task, path = args.child
+        print(json.dumps(run_task(task, args.model, Path(path))))
         return
+
+    tasks = ["prepare", "fast load"]
+    if not args.without_trl:
+        tasks.append("trl")
     print(f"{len(os.sched_getaffinity(0))} cores")
     for count in args.rows:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "chat.jsonl")
             write_rows(file, count)
-            for what in ["prepare", "fast load"] + ([] if args.without_trl else ["trl"]):
-                result = in_new_process(what, args.model, file)
-                memory = "" if what == "fast load" else f"{result['peak_gb']:6.2f} GB"
-                print(f"{count:9,} rows {result['tokens']:11,} tokens  {what:9} {result['seconds']:8.3f} s {memory}")
+            for task in tasks:
+                result = run_task_in_new_process(task, args.model, file)
+                memory = "" if task == "fast load" else f"{result['peak_gb']:6.2f} GB"
+                print(f"{count:9,} rows {result['tokens']:11,} tokens  {task:9} {result['seconds']:8.3f} s {memory}")
 
 
 if __name__ == "__main__":

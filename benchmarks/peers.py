@@ -1,7 +1,7 @@
-"""The same work in TRL, on its fast settings, and in vLLM alone. Each prints one line of JSON."""
+"""Runs a benchmark's work in TRL, with its fast settings, or in vLLM alone. Prints one line of JSON."""
 
+import argparse
 import json
-import sys
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -17,63 +17,80 @@ from benchmarks.workloads import WORKLOADS, Workload, random_reward
 ON_GPU = torch.cuda.is_available()
 
 
-class Clock(TrainerCallback):
+class StepTimer(TrainerCallback):
+    """A callback that times each step of a TRL trainer."""
+
     def __init__(self) -> None:
-        self.marks: list[float] = []
+        self._timestamps: list[float] = []
 
-    def on_train_begin(self, *_: object, **__: object) -> None:
-        if ON_GPU:
-            torch.cuda.synchronize()
-        self.marks.append(time.perf_counter())
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
+        self._record()
 
-    on_step_end = on_train_begin
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
+        self._record()
 
     @property
-    def steps(self) -> list[float]:
-        return [after - before for before, after in pairwise(self.marks)]
+    def seconds(self) -> list[float]:
+        return [after - before for before, after in pairwise(self._timestamps)]
+
+    def _record(self) -> None:
+        if ON_GPU:
+            torch.cuda.synchronize()
+        self._timestamps.append(time.perf_counter())
 
 
-def common(folder: Path, steps: int) -> dict[str, Any]:
-    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
-    device = {"use_cpu": not ON_GPU, "bf16": ON_GPU, "use_liger_kernel": ON_GPU, "gradient_checkpointing": False}
-    return {"output_dir": str(folder / "trl"), "max_steps": steps, **quiet, **device}
+def training_arguments(folder: Path, steps: int) -> dict[str, Any]:
+    return {
+        "output_dir": str(folder / "trl"),
+        "max_steps": steps,
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "logging_steps": 1,
+        "use_cpu": not ON_GPU,
+        "bf16": ON_GPU,
+        "use_liger_kernel": ON_GPU,
+        "gradient_checkpointing": False,
+    }
 
 
-def rows_of(file: Path | str) -> Dataset:
+def read_dataset(file: Path | str) -> Dataset:
     return Dataset.from_list([json.loads(line) for line in Path(file).read_text().splitlines()])
 
 
-def trl(workload: Workload, folder: Path) -> dict[str, Any]:
-    rows, clock, model = rows_of(folder / "rows.jsonl"), Clock(), str(folder / "model")
-    options = common(folder, len(rows) // workload.prompts) | {
-        "per_device_train_batch_size": workload.peer_microbatch,
-        "gradient_accumulation_steps": workload.prompts * (workload.group or 1) // workload.peer_microbatch,
-    }
-    if workload.group:
+def run_trl(workload: Workload, folder: Path) -> dict[str, Any]:
+    dataset = read_dataset(folder / "rows.jsonl")
+    model = str(folder / "model")
+    timer = StepTimer()
+    samples_per_step = workload.prompts if workload.is_sft else workload.prompts * workload.group_size
+    arguments = training_arguments(folder, steps=len(dataset) // workload.prompts)
+    arguments["per_device_train_batch_size"] = workload.peer_microbatch
+    arguments["gradient_accumulation_steps"] = samples_per_step // workload.peer_microbatch
+    if workload.is_sft:
+        config = SFTConfig(**arguments, model_init_kwargs={"dtype": torch.float32}, max_length=workload.max_length)
+        SFTTrainer(model, config, train_dataset=dataset, callbacks=[timer]).train()
+    else:
         config = GRPOConfig(
-            **options,
+            **arguments,
             model_init_kwargs={"dtype": torch.bfloat16 if ON_GPU else torch.float32},  # no master weights
-            num_generations=workload.group,
-            max_completion_length=workload.new_tokens,
+            num_generations=workload.group_size,
+            max_completion_length=workload.max_new_tokens,
             use_vllm=ON_GPU,
             vllm_gpu_memory_utilization=0.3,
-            vllm_max_model_length=workload.prompt_tokens[1] + workload.new_tokens,
+            vllm_max_model_length=workload.max_length,
         )
-        GRPOTrainer(model, random_reward, config, rows, callbacks=[clock]).train()
-    else:
-        config = SFTConfig(**options, model_init_kwargs={"dtype": torch.float32}, max_length=workload.prompt_tokens[1])
-        SFTTrainer(model, config, train_dataset=rows, callbacks=[clock]).train()
-    return {"seconds": clock.steps}
+        GRPOTrainer(model, random_reward, config, dataset, callbacks=[timer]).train()
+    return {"seconds": timer.seconds}
 
 
-def vllm(workload: Workload, folder: Path) -> dict[str, Any]:
+def run_vllm(workload: Workload, folder: Path) -> dict[str, Any]:
     from vllm import LLM, SamplingParams
 
-    length, seconds = workload.prompt_tokens[1] + workload.new_tokens, []
-    engine = LLM(str(folder / "model"), max_model_len=length, max_num_seqs=512, gpu_memory_utilization=0.7)
-    for step, batch in enumerate(rows_of(folder / "rows.jsonl").iter(workload.prompts)):
+    engine = LLM(str(folder / "model"), max_model_len=workload.max_length, max_num_seqs=512, gpu_memory_utilization=0.7)
+    seconds = []
+    for step, batch in enumerate(read_dataset(folder / "rows.jsonl").iter(workload.prompts)):
         sampling = SamplingParams(
-            n=workload.group, max_tokens=workload.new_tokens_in(step), logprobs=0, detokenize=False
+            n=workload.group_size, max_tokens=workload.max_new_tokens_in(step), logprobs=0, detokenize=False
         )
         started = time.perf_counter()
         engine.generate(batch["prompt"], sampling, use_tqdm=False)
@@ -81,36 +98,53 @@ def vllm(workload: Workload, folder: Path) -> dict[str, Any]:
     return {"seconds": seconds}
 
 
-def quickstart(seed: int, folder: Path) -> dict[str, Any]:
-    """With the recipe's own settings."""
+def run_quickstart_in_trl(seed: int, folder: Path) -> dict[str, Any]:
+    """Takes the hyperparameters from our recipe, so that both sides have the same."""
     from nemo_rl_lite.config.compose import Composer
     from nemo_rl_lite.config.settings import Settings
     from nemo_rl_lite.rewards import math_reward
 
-    ours = Settings.model_validate(Composer().settings(["+recipe=quickstart"]))
-    grpo, adam, clock = ours.grpo, ours.policy.megatron_cfg.optimizer, Clock()
+    settings = Settings.model_validate(Composer().settings(["+recipe=quickstart"]))
+    grpo = settings.grpo
+    optimizer = settings.policy.megatron_cfg.optimizer
     config = GRPOConfig(
-        **common(folder, grpo.max_num_steps),
+        **training_arguments(folder, grpo.max_num_steps),
         model_init_kwargs={"dtype": torch.float32},
         seed=seed,
         num_generations=grpo.num_generations_per_prompt,
         per_device_train_batch_size=grpo.num_prompts_per_step * grpo.num_generations_per_prompt,
-        max_completion_length=ours.policy.generation.max_new_tokens,
-        learning_rate=adam.lr,
-        weight_decay=adam.weight_decay,
+        max_completion_length=settings.policy.generation.max_new_tokens,
+        learning_rate=optimizer.lr,
+        weight_decay=optimizer.weight_decay,
         lr_scheduler_type="constant",
     )
-    trainer = GRPOTrainer(ours.policy.model_name, math_reward, config, rows_of(ours.data.train.data_path))
-    trainer.add_callback(clock)
+    dataset = read_dataset(settings.data.train.data_path)
+    timer = StepTimer()
+    trainer = GRPOTrainer(settings.policy.model_name, math_reward, config, dataset, callbacks=[timer])
     trainer.train()
-    return {"seconds": clock.steps, "rewards": [line["reward"] for line in trainer.state.log_history[:-1]]}
+    step_logs = trainer.state.log_history[:-1]  # the last entry sums up the run
+    return {"seconds": timer.seconds, "rewards": [log["reward"] for log in step_logs]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    peers = parser.add_subparsers(dest="peer", required=True)
+    for name in ("trl", "vllm"):
+        speed = peers.add_parser(name, help="a workload of benchmarks.speed")
+        speed.add_argument("workload", choices=WORKLOADS)
+        speed.add_argument("folder", type=Path, help="holds model/ and rows.jsonl")
+    learning = peers.add_parser("quickstart", help="the quickstart in TRL, for benchmarks.learning")
+    learning.add_argument("seed", type=int)
+    learning.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    if args.peer == "trl":
+        result = run_trl(WORKLOADS[args.workload], args.folder)
+    elif args.peer == "vllm":
+        result = run_vllm(WORKLOADS[args.workload], args.folder)
+    else:
+        result = run_quickstart_in_trl(args.seed, args.folder)
+    print("\n" + json.dumps(result))
 
 
 if __name__ == "__main__":
-    peer, which, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
-    result = (
-        quickstart(int(which), folder)
-        if peer == "quickstart"
-        else {"trl": trl, "vllm": vllm}[peer](WORKLOADS[which], folder)
-    )
-    print(f"\n{json.dumps(result)}")
+    main()

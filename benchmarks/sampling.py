@@ -1,8 +1,9 @@
-"""Our sampler alone, for a model that one GPU cannot train. Prints one line of JSON, as the peers do."""
+"""Times our sampler alone, for `benchmarks.speed`, on a model that one GPU cannot train. Prints one line of JSON."""
 
+import argparse
 import json
-import sys
 import time
+from collections.abc import Sequence
 from itertools import batched
 from pathlib import Path
 
@@ -16,22 +17,39 @@ from nemo_rl_lite.preflight import make_plan
 from nemo_rl_lite.protocol.types import Request
 
 
-def seconds(workload: Workload, folder: Path, overrides: list[str]) -> list[float]:
+def make_requests(policy: Policy, texts: Sequence[str], group_size: int, max_new_tokens: int) -> list[Request]:
+    requests: list[Request] = []
+    for group, text in enumerate(texts):
+        prompt = policy.encode_prompt(text)
+        for _ in range(group_size):
+            requests.append(Request(group, prompt, max_new_tokens, seed=len(requests)))
+    return requests
+
+
+def time_steps(workload: Workload, folder: Path, overrides: list[str]) -> list[float]:
+    """Returns the seconds that each batch of prompts took."""
     plan = make_plan(Composer().settings(overrides), with_data=False, trains=False)
     tokenizer = load_tokenizer(plan.settings.policy.tokenizer, plan.model_name, Cache(plan.settings.data))
     texts = [json.loads(line)["prompt"] for line in (folder / "rows.jsonl").read_text().splitlines()]
-    times = []
+    seconds = []
     with on_ray(plan, folder) as start_workers, start_workers(folder / "model") as workers:
         policy = Policy(plan, workers, tokenizer)
         for step, batch in enumerate(batched(texts, workload.prompts)):
             started = time.perf_counter()
-            prompts = [policy.encode_prompt(text) for text in batch]
-            groups = [group for group in range(len(prompts)) for _ in range(workload.group)]
-            limit = workload.new_tokens_in(step)
-            policy.sample([Request(group, prompts[group], limit, seed) for seed, group in enumerate(groups)])
-            times.append(time.perf_counter() - started)
-    return times
+            policy.sample(make_requests(policy, batch, workload.group_size, workload.max_new_tokens_in(step)))
+            seconds.append(time.perf_counter() - started)
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("folder", type=Path, help="holds model/ and rows.jsonl")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    args = parser.parse_args()
+    seconds = time_steps(WORKLOADS[args.workload], args.folder, args.overrides)
+    print("\n" + json.dumps({"seconds": seconds}))
 
 
 if __name__ == "__main__":
-    print(f"\n{json.dumps({'seconds': seconds(WORKLOADS[sys.argv[1]], Path(sys.argv[2]), sys.argv[3:])})}")
+    main()

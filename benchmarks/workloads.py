@@ -1,92 +1,208 @@
-"""Random weights in a real model's shape, with mixed rewards in every group and one update for each rollout."""
+"""The workloads of `benchmarks.speed`: random weights in a real model's shape, random prompts and random rewards.
 
+As a command, it saves a workload's model. That runs in a process of its own, so that it leaves nothing on the GPU.
+"""
+
+import argparse
 import json
 import random
 import string
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-
-def _shape(family: str, vocab: int, layers: int, hidden: int, heads: tuple[int, int], **more: Any) -> dict[str, Any]:
-    sizes = {"vocab_size": vocab, "num_hidden_layers": layers, "hidden_size": hidden}
-    return {"model_type": family, **sizes, "num_attention_heads": heads[0], "num_key_value_heads": heads[1], **more}
-
-
-EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
-SHAPES = {
-    "135m": _shape("qwen2", 49152, 30, 576, (9, 3), intermediate_size=1536, tie_word_embeddings=True),
-    "qwen2.5-1.5b": _shape("qwen2", 151936, 28, 1536, (12, 2), intermediate_size=8960, tie_word_embeddings=True),
-    "qwen3-8b": _shape("qwen3", 151936, 36, 4096, (32, 8), intermediate_size=12288, head_dim=128),
-    # 12 of its 48 layers, so that it leaves one GPU room for the cache.
-    "qwen3-30b-a3b-quarter": _shape("qwen3_moe", 151936, 12, 2048, (32, 4), head_dim=128, **EXPERTS),
+MODEL_CONFIGS: dict[str, dict[str, Any]] = {
+    "135m": {
+        "model_type": "qwen2",
+        "vocab_size": 49152,
+        "num_hidden_layers": 30,
+        "hidden_size": 576,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "intermediate_size": 1536,
+        "tie_word_embeddings": True,
+    },
+    "qwen2.5-1.5b": {
+        "model_type": "qwen2",
+        "vocab_size": 151936,
+        "num_hidden_layers": 28,
+        "hidden_size": 1536,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "intermediate_size": 8960,
+        "tie_word_embeddings": True,
+    },
+    "qwen3-8b": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "num_hidden_layers": 36,
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "intermediate_size": 12288,
+    },
+    "qwen3-30b-a3b-quarter": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "num_hidden_layers": 12,  # of 48, so that one GPU still has room for the KV cache
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
 }
+WARM_UP_NEW_TOKENS = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
-    shape: str
-    prompts: int
-    prompt_tokens: tuple[int, int]
-    """The least and the most."""
-    group: int = 0
-    """0 for SFT."""
-    new_tokens: int = 0
-    mean_new_tokens: int | None = None
-    """Unset: every completion runs to its limit. Otherwise each token ends one with a chance of one in this."""
-    peer_microbatch: int = 16
-    """The largest that fits."""
-    trains: bool = True
-    """False for a model that one GPU can sample from and not train."""
+    """A workload is a model and the size of one step. Each step makes one update."""
 
-    def new_tokens_in(self, step: int) -> int:
-        """Where there is only sampling, the first step need not be long to warm up."""
-        return self.new_tokens if self.trains or step else 64
+    model: str
+    """A key of `MODEL_CONFIGS`."""
+    prompts: int
+    min_prompt_tokens: int
+    max_prompt_tokens: int
+    group_size: int = 0
+    """Completions for each prompt, or 0 for SFT."""
+    max_new_tokens: int = 0
+    mean_new_tokens: int | None = None
+    """If set, each token ends its completion with a chance of one in this. Otherwise all run to `max_new_tokens`."""
+    peer_microbatch: int = 16
+    """The largest microbatch that fits in TRL."""
+    trains: bool = True
+    """False for a model that one GPU can sample from but not train."""
+
+    @property
+    def is_sft(self) -> bool:
+        return self.group_size == 0
+
+    @property
+    def max_length(self) -> int:
+        return self.max_prompt_tokens + self.max_new_tokens
+
+    def max_new_tokens_in(self, step: int) -> int:
+        """Returns the limit for a step, counted from 0. A workload that only samples gets a short warm-up step."""
+        if step == 0 and not self.trains:
+            return WARM_UP_NEW_TOKENS
+        return self.max_new_tokens
 
 
 WORKLOADS = {
-    "math": Workload("qwen2.5-1.5b", 32, (128, 128), 16, 384),
-    "long-prompt": Workload("qwen2.5-1.5b", 8, (4096, 4096), 16, 256, peer_microbatch=2),
-    # One completion in twenty ends before 32 tokens, and one in twenty-five reaches 2,048.
-    "ragged": Workload("qwen2.5-1.5b", 32, (64, 512), 16, 2048, mean_new_tokens=640, peer_microbatch=4),
-    "sft": Workload("qwen2.5-1.5b", 16, (4096, 4096), peer_microbatch=4),
-    "8b": Workload("qwen3-8b", 8, (256, 256), 8, 2048, trains=False),
-    "experts": Workload("qwen3-30b-a3b-quarter", 16, (256, 256), 8, 1024, trains=False),
-    "cpu": Workload("135m", 4, (64, 64), 8, 16, peer_microbatch=32),
+    "math": Workload(
+        model="qwen2.5-1.5b",
+        prompts=32,
+        min_prompt_tokens=128,
+        max_prompt_tokens=128,
+        group_size=16,
+        max_new_tokens=384,
+    ),
+    "long-prompt": Workload(
+        model="qwen2.5-1.5b",
+        prompts=8,
+        min_prompt_tokens=4096,
+        max_prompt_tokens=4096,
+        group_size=16,
+        max_new_tokens=256,
+        peer_microbatch=2,
+    ),
+    "ragged": Workload(
+        model="qwen2.5-1.5b",
+        prompts=32,
+        min_prompt_tokens=64,
+        max_prompt_tokens=512,
+        group_size=16,
+        max_new_tokens=2048,
+        mean_new_tokens=640,  # one completion in 20 ends before 32 tokens, and one in 25 reaches 2,048
+        peer_microbatch=4,
+    ),
+    "sft": Workload(
+        model="qwen2.5-1.5b",
+        prompts=16,
+        min_prompt_tokens=4096,
+        max_prompt_tokens=4096,
+        peer_microbatch=4,
+    ),
+    "8b": Workload(
+        model="qwen3-8b",
+        prompts=8,
+        min_prompt_tokens=256,
+        max_prompt_tokens=256,
+        group_size=8,
+        max_new_tokens=2048,
+        trains=False,
+    ),
+    "experts": Workload(
+        model="qwen3-30b-a3b-quarter",
+        prompts=16,
+        min_prompt_tokens=256,
+        max_prompt_tokens=256,
+        group_size=8,
+        max_new_tokens=1024,
+        trains=False,
+    ),
+    "cpu": Workload(
+        model="135m",
+        prompts=4,
+        min_prompt_tokens=64,
+        max_prompt_tokens=64,
+        group_size=8,
+        max_new_tokens=16,
+        peer_microbatch=32,
+    ),
 }
 
 
 def random_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """Gives different completions different rewards, so that no group is skipped for lack of an advantage."""
     return [random.Random(str(tokens)).random() for tokens in completion_ids]
 
 
 def save_model(workload: Workload, folder: Path, device: str = "cpu") -> None:
-    """Its tokenizer makes one token of each letter."""
+    """Saves random weights, and a tokenizer that makes one token of each letter."""
     import torch
     from tokenizers.pre_tokenizers import ByteLevel
     from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer
 
-    config = AutoConfig.for_model(**SHAPES[workload.shape], bos_token_id=None, pad_token_id=0, eos_token_id=1)
+    config = AutoConfig.for_model(**MODEL_CONFIGS[workload.model], bos_token_id=None, pad_token_id=0, eos_token_id=1)
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     if workload.mean_new_tokens:
         model.generation_config.eos_token_id = list(range(1, config.vocab_size, workload.mean_new_tokens))
     model.save_pretrained(folder)
-    pieces = ["<pad>", "<|endoftext|>", *sorted(ByteLevel.alphabet())]
-    pieces += [f"t{index}" for index in range(len(pieces), config.vocab_size)]
-    Qwen2Tokenizer({piece: index for index, piece in enumerate(pieces)}, [], pad_token="<pad>").save_pretrained(folder)
+
+    tokens = ["<pad>", "<|endoftext|>", *sorted(ByteLevel.alphabet())]
+    tokens += [f"t{index}" for index in range(len(tokens), config.vocab_size)]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    Qwen2Tokenizer(vocabulary, [], pad_token="<pad>").save_pretrained(folder)
 
 
 def save_rows(workload: Workload, steps: int, file: Path) -> None:
-    chooser, is_sft = random.Random(0), not workload.group
+    rng = random.Random(0)
+    column = "text" if workload.is_sft else "prompt"
     with file.open("w") as rows:
         for _ in range(workload.prompts * steps):
-            length = chooser.randint(*workload.prompt_tokens) - is_sft  # SFT adds EOS
-            text = "".join(chooser.choices(string.ascii_letters, k=length))
-            print(json.dumps({"text" if is_sft else "prompt": text}), file=rows)
+            length = rng.randint(workload.min_prompt_tokens, workload.max_prompt_tokens)
+            if workload.is_sft:
+                length -= 1  # SFT adds EOS
+            text = "".join(rng.choices(string.ascii_letters, k=length))
+            print(json.dumps({column: text}), file=rows)
 
 
-if __name__ == "__main__":  # a process of its own, so that it leaves nothing on the GPU
-    save_model(WORKLOADS[sys.argv[1]], Path(sys.argv[2]), "cpu" if sys.argv[1] == "cpu" else "cuda")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    device = "cpu" if args.workload == "cpu" else "cuda"
+    save_model(WORKLOADS[args.workload], args.folder, device)
+
+
+if __name__ == "__main__":
+    main()
