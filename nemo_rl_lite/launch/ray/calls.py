@@ -80,12 +80,14 @@ class ActorGroup(WorkerGroup):
     def _wait_for_one(self, pending: dict[int, Any]) -> None:
         last_progress = None
         last_move = time.monotonic()
-        while not ray.wait(list(pending.values()), timeout=BEAT_SECONDS)[0]:
+        limit = self.plan.settings.cluster.hang_timeout_seconds
+        # Reading the heartbeats takes a round trip for each rank, so it is done no more often than the limit needs.
+        while not ray.wait(list(pending.values()), timeout=max(BEAT_SECONDS, limit / 30))[0]:
             progress = [self._heartbeat(rank).progress for rank in pending]
             if progress != last_progress:
                 last_progress = progress
                 last_move = time.monotonic()
-            elif time.monotonic() - last_move > self.plan.settings.cluster.hang_timeout_seconds:
+            elif time.monotonic() - last_move > limit:
                 raise self._hung(list(pending))
 
     def _ended(self, pending: dict[int, Any], timeout: float) -> tuple[dict[int, Any], list[Exception]]:
