@@ -85,6 +85,10 @@ def plan_for(folder: Path, prompts: int, new_tokens: int, steps: int) -> Plan:
     return make_plan(nested(settings))
 
 
+def build_cache(plan: Plan) -> None:
+    checked_data(plan)
+
+
 def measure(plan: Plan) -> Cost:
     """Must have a process of its own, since it reads that process's peak memory."""
     data = checked_data(plan)
@@ -143,6 +147,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, nargs="+", default=[512], help="prompts in a step; one run for each")
     parser.add_argument("--new-tokens", type=int, default=4096, help="tokens in each completion")
     parser.add_argument("--steps", type=int, default=2, help="the last one is timed")
+    parser.add_argument("--cold-cache", action="store_true", help="the driver also builds the data's cache first")
     arguments = parser.parse_args()
     print(f"{NODES} replicas of TP {TP}; {GROUP_SIZE} completions of {arguments.new_tokens:,} tokens for each prompt")
     print("samples  CPU seconds  peak GB  | not counted: detokenising  rewards")
@@ -150,7 +155,10 @@ def main() -> None:
         folder = Path(name)
         _in_new_process(save_inputs, folder, max(arguments.prompts) * arguments.steps)
         for prompts in arguments.prompts:
-            cost = _in_new_process(measure, plan_for(folder, prompts, arguments.new_tokens, arguments.steps))
+            plan = plan_for(folder, prompts, arguments.new_tokens, arguments.steps)
+            if not arguments.cold_cache:
+                _in_new_process(build_cache, plan)
+            cost = _in_new_process(measure, plan)
             counted = f"{cost.samples:7,}  {cost.cpu_seconds:11.2f}  {cost.peak_gb:7.2f}"
             print(f"{counted}  | {cost.detokenising_seconds:24.1f}s {cost.reward_seconds:7.1f}s", flush=True)
 
