@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.stand_ins import StandInWorker
-from benchmarks.workloads import SHAPES
+from benchmarks.workloads import MODEL_CONFIGS
 from nemo_rl_lite.config.settings import nested
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
@@ -54,7 +54,7 @@ def save_inputs(folder: Path, rows: int) -> None:
     from tokenizers.pre_tokenizers import ByteLevel
     from transformers import AutoConfig, Qwen2Tokenizer
 
-    AutoConfig.for_model(**SHAPES["qwen3-8b"], bos_token_id=None, eos_token_id=1).save_pretrained(folder)
+    AutoConfig.for_model(**MODEL_CONFIGS["qwen3-8b"], bos_token_id=None, eos_token_id=1).save_pretrained(folder)
     pieces = ["<pad>", "<|endoftext|>", *sorted(ByteLevel.alphabet())]
     pieces += [f"{index:04}" for index in range(len(pieces), VOCAB_SIZE)]
     Qwen2Tokenizer({piece: index for index, piece in enumerate(pieces)}, [], pad_token="<pad>").save_pretrained(folder)

@@ -13,7 +13,7 @@ from tests.jobs import ROOT, SFT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PACKAGE = ROOT / "nemo_rl_lite"
 SOURCE_FOLDERS = ("nemo_rl_lite", "tests", "benchmarks", "examples", "configs", "docs", ".ci")
-PLACEHOLDER_FILES = {"file.py", "NAME.py"}
+PLACEHOLDER_FILES = {"file.py", "my_rewards.py", "best_of_n.py", "toy.py"}
 """These stand for a file that the reader writes."""
 PAGES_WITH_OTHER_KEYS = ("from-nemo-rl.md", "api.md")
 """These also name NeMo-RL's keys, and attributes of a `policy` object."""
@@ -84,7 +84,7 @@ def test_modules_that_commands_run_exist(page):
 @for_each_page
 def test_recipes_exist(page):
     known = {*Composer().files("recipe"), *Composer(ROOT / "examples/calculator").files("recipe"), "NAME"}
-    for names in re.findall(r"\+recipe=([\w.,-]+)", read(page)):
+    for names in re.findall(r"\+recipe=([\w.,-]*\w)", read(page)):
         assert set(names.split(",")) <= known
 
 
