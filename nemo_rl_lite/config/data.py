@@ -14,11 +14,11 @@ class SourceConfig(Section):
     """Where rows come from, and which of their columns to read."""
 
     data_path: str | list[str] | None = None
-    """A file, folder, glob, hub id or Megatron `.bin`/`.idx` prefix, or a list of them."""
+    """A file, folder, glob, Hub id or Megatron `.bin`/`.idx` prefix, or a list of them."""
     subset: ForEachPath = None
-    """A hub dataset's subset, such as `main`. This and the next six take a list too, with a value for each path."""
+    """A Hub dataset's subset, such as `main`. This and the next six take a list too, with a value for each path."""
     split: ForEachPath = None
-    """The split of a hub dataset, or of a folder whose files are named by split. Unset: `train` or `validation`."""
+    """The split of a Hub dataset, or of a folder whose files are named by split. Unset: `train` or `validation`."""
     input_key: ForEachPath = None
     """The column that holds the prompt or the messages, which may be dotted. Unset: found by its name."""
     output_key: ForEachPath = None
@@ -68,7 +68,7 @@ class DataConfig(Section):
     leave_out: list[str] = []
     """Columns and fields of messages that the model is not to see; also `reasoning` and `text_beside_calls`."""
     rows_hold_markers: bool | None = None
-    """Whether `<|im_end|>` and its like in a row are control tokens, and not text. Unset: where no template applies."""
+    """Whether strings such as `<|im_end|>` in a row are special tokens. Unset: only where no template applies."""
     resume_with_new_tokens: bool = False
     """Continue the run in `output_dir` although its training rows now give other tokens."""
     shuffle: bool = True

@@ -94,7 +94,7 @@ class TokenizerConfig(Section):
     """The tokenizer and its chat template."""
 
     name: Home | None = None
-    """A folder or a hub id, which may end in `@revision`. Unset: the model's."""
+    """A folder or a Hub id, which may end in `@revision`. Unset: the model's."""
     rebuild: bool = False
     """Tokenise as transformers' class for the model does, and not as its `tokenizer.json`, unless that loses text."""
     chat_template: str | None = None
@@ -167,7 +167,7 @@ class PolicyConfig(Section):
     """The model that is trained."""
 
     model_name: Home | None = None
-    """Required: a folder or a hub id, which may end in `@revision`, of a Llama, Qwen2, Qwen3, Mistral, Qwen3-MoE,
+    """Required: a folder or a Hub id, which may end in `@revision`, of a Llama, Qwen2, Qwen3, Mistral, Qwen3-MoE,
     DeepSeek-V3, Kimi-K2 or gpt-oss model."""
     precision: Literal["float32", "bfloat16"] | None = None
     """Unset: `bfloat16` with float32 master weights on GPUs, `float32` on CPU."""

@@ -193,9 +193,7 @@ class CheckpointManager:
         with atomic_files.naming(aside):
             aside.parent.mkdir(exist_ok=True)
             checkpoint.rename(aside)
-        self._warn(
-            f"{file} is damaged or missing. That checkpoint is now in {aside}, and an older one is used."
-        )
+        self._warn(f"{file} is damaged or missing. That checkpoint is now in {aside}, and an older one is used.")
 
     def _try_to_remove(self, checkpoint: Path) -> str | None:
         """Returns None, or the reason why the checkpoint was left."""

@@ -21,7 +21,7 @@ class Transcript:
     truncated: bool = False
     failed_calls: int = 0
     results_with_markers: int = 0
-    """The tool results that held what looks like a control token."""
+    """The tool results that held what looks like a special token."""
 
     @property
     def completion(self) -> str | list[dict[str, Any]]:
