@@ -15,6 +15,9 @@ type StartWorkers = Callable[[Path], AbstractContextManager[WorkerGroup]]
 type Launcher = Callable[[Plan, Path], AbstractContextManager[StartWorkers]]
 """From the Plan and a folder for logs, a place where workers can be started, more than once if need be."""
 
+DELAY_SECONDS = 0.5
+"""A launch in the background waits this long. Many mistakes show sooner, and then there is nothing to shut down."""
+
 
 class BackgroundLaunch:
     """Holds a launcher open in a thread. That lives until `close`, or Ray's processes would end with it."""
@@ -23,6 +26,7 @@ class BackgroundLaunch:
         self._launcher = launcher
         self._thread: threading.Thread | None = None
         self._opened: Future[StartWorkers] = Future()
+        self._delay_over = threading.Event()
         self._closing = threading.Event()
 
     def start(self, plan: Plan) -> None:
@@ -35,16 +39,23 @@ class BackgroundLaunch:
 
     def wait(self) -> StartWorkers:
         """Raises the error with which the launcher failed, if it did."""
+        self._delay_over.set()
         return self._opened.result()
 
     def close(self) -> None:
+        """Waits for a launch that is under way, as Ray cannot be stopped half started, and then ends it."""
         self._closing.set()
+        self._delay_over.set()
         if self._thread:
             self._thread.join()
 
     def _hold_open(self, plan: Plan) -> None:
+        self._delay_over.wait(DELAY_SECONDS)
+        if self._closing.is_set():
+            return
+        log_folder = Path(plan.settings.output_dir, "logs").absolute()
         try:
-            with self._launcher(plan, Path(plan.settings.output_dir, "logs").absolute()) as start_workers:
+            with self._launcher(plan, log_folder) as start_workers:
                 self._opened.set_result(start_workers)
                 self._closing.wait()
         except BaseException as error:

@@ -20,7 +20,7 @@ from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
 from nemo_rl_lite.driver.rollout.runner import RolloutRunner
 from nemo_rl_lite.driver.rollout.source import RolloutSource
 from nemo_rl_lite.driver.run_directory import RunDirectory, identity_of
-from nemo_rl_lite.driver.stop_requests import StopRequests
+from nemo_rl_lite.driver.stop_requests import StopRequests, as_interrupt
 from nemo_rl_lite.driver.tracking import summary
 from nemo_rl_lite.driver.tracking.console import say, warn
 from nemo_rl_lite.driver.tracking.log import RunLogger
@@ -62,7 +62,9 @@ class PreparedRun:
 def run(plan: Plan, launcher: Launcher, started: float | None = None) -> None:
     """Prepares, trains and exports. `started` is the job's start by `time.time()`, if that was earlier."""
     started = started or time.time()
-    with closing(BackgroundLaunch(launcher)) as launch, prepared(plan, meanwhile=launch.start) as ready:
+    with closing(BackgroundLaunch(launcher)) as launch, ExitStack() as stack:
+        with as_interrupt():
+            ready = stack.enter_context(prepared(plan, meanwhile=launch.start))
         if has_work(ready):
             _train_with_restarts(ready, launch, started)
 
@@ -156,6 +158,8 @@ def _train_with_restarts(ready: PreparedRun, launch: BackgroundLaunch, started: 
         stack.callback(launch.close)  # while signals are still held off
         launch.start(ready.plan)
         start_workers = launch.wait()
+        if stop.received:
+            raise Stopped(f"Stopped before any step, {stop.reason()}.")
         reward_pool = stack.enter_context(RewardPool(settings.env, warn)) if settings.rollout else None
         for restarts_left in range(settings.cluster.max_restarts, -1, -1):
             try:

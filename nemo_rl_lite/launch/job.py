@@ -21,22 +21,25 @@ from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import make_plan
 from nemo_rl_lite.storage import atomic_files
 
-COMMITS = ".commits.json"
+COMMITS_SUFFIX = ".commits.json"
+"""Of the file beside the settings that holds the commit of each hub id."""
 
 
 def write_settings(plan: Plan, file: Path) -> None:
+    """Writes all that `read_plan` needs to make the same plan in another process, or on another node."""
     settings = plan.settings.model_dump()
     settings["cluster"] |= {"device": plan.device, "gpus_per_node": plan.workers_per_node}
     file.parent.mkdir(exist_ok=True)
     atomic_files.write_text(file, json.dumps(settings, indent=2))
     # A branch may move, on the hub or in the cache, while the job waits for its turn.
     commits = hub.commits([plan.model_name, plan.settings.policy.tokenizer.name])
-    atomic_files.write_text(file.with_suffix(COMMITS), json.dumps(commits, indent=2))
+    atomic_files.write_text(file.with_suffix(COMMITS_SUFFIX), json.dumps(commits, indent=2))
 
 
 def read_plan(settings: Path) -> Plan:
-    if settings.with_suffix(COMMITS).is_file():  # a job that an earlier release queued has none
-        hub.use_commits(json.loads(settings.with_suffix(COMMITS).read_bytes()))
+    commits_file = settings.with_suffix(COMMITS_SUFFIX)
+    if commits_file.is_file():  # a job that an earlier release queued has none
+        hub.use_commits(json.loads(commits_file.read_bytes()))
     return make_plan(json.loads(settings.read_bytes()))
 
 
@@ -49,9 +52,10 @@ def lead(settings: Path, meeting: str, *others: str) -> None:
     """Runs Ray's head and the driver on the first node. It writes the head's address in the folder `meeting`."""
     plan = read_plan(settings)
     node_ip = _ip_towards(others[0]) if others else None
-    launcher = partial(on_ray, head_ip=node_ip, invite=partial(atomic_files.write_text, Path(meeting, "address")))
+    write_address = partial(atomic_files.write_text, Path(meeting, "address"))
+    started = float(os.environ.get(JOB_START, time.time()))
     try:
-        run(plan, launcher, float(os.environ.get(JOB_START, time.time())))
+        run(plan, partial(on_ray, head_ip=node_ip, invite=write_address), started)
     except Saved as saved:
         print(saved, file=sys.stderr)
         sys.exit(SAVED)
@@ -69,7 +73,8 @@ def join(settings: Path, meeting: str) -> None:
             return
         time.sleep(0.2)
     address = address_file.read_text()
-    with joined(address, _ip_towards(address.rpartition(":")[0]), cluster["gpus_per_node"], cluster["device"]):
+    head_ip, _, _ = address.rpartition(":")
+    with joined(address, _ip_towards(head_ip), cluster["gpus_per_node"], cluster["device"]):
         while _names_in(meeting):
             time.sleep(0.5)
 

@@ -1,47 +1,69 @@
 """The Ray actor around a Worker. Importing this is quick; the actor itself imports Megatron."""
 
-import json
+import gc
 import os
 import socket
 import sys
-import threading
-import time
 import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import ray
 
 from nemo_rl_lite.errors import RunError, UserError, WorkerError
-from nemo_rl_lite.launch.ray import compat
+from nemo_rl_lite.launch.ray import heartbeat
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.memory import what_to_lower
 from nemo_rl_lite.protocol.interfaces import Call
 
-BEAT_SECONDS = 2
+OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate")
+UNUSED_BY_WORKERS = ("wandb", "tensorboard")
+"""Megatron imports these if it can. Only the driver logs."""
 
 
 class Actor:
+    """The process of one rank. The driver calls `start`, then `build`, and then `call` any number of times."""
+
     worker: Any = None
 
-    def start(self, plan: Plan, rank: int, beat_key: str, log_folder: Path) -> None:
-        self.plan, self.rank = plan, rank
-        if not log_folder.is_dir():
-            raise UserError(
-                f"The node {socket.gethostname()} does not see {log_folder.parent}. output_dir must be shared."
-            )
-        with (log_folder / f"worker_{rank}.log").open("a") as log:
-            for stream in (1, 2):
-                os.dup2(log.fileno(), stream)
-        threading.Thread(target=_beat, args=(self, beat_key, threading.get_ident()), daemon=True).start()
+    def start(self, plan: Plan, rank: int, heartbeat_key: str, log_folder: Path) -> None:
+        """Does all that needs neither the other ranks nor the model's weights."""
+        self.plan = plan
+        self.rank = rank
+        _redirect_output(log_folder / f"worker_{rank}.log")
+        heartbeat.HeartbeatThread(heartbeat_key, heartbeat.interval_seconds(plan), self._saving_progress).start()
         if plan.device == "cpu":
             os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's small compiled helpers would need a C++ compiler
         else:
             # Ray does not always set this: RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES turns that off.
             [gpu] = ray.get_gpu_ids()
             os.environ["CUDA_VISIBLE_DEVICES"] = str(gpu)
+        self._import_worker()
+
+    def free_address(self) -> str:
+        """Returns an address on this node at which the ranks can rendezvous."""
+        ip = ray.util.get_node_ip_address()
+        with socket.create_server((ip, 0)) as probe:
+            return f"tcp://{ip}:{probe.getsockname()[1]}"
+
+    def build(self, rendezvous: str, model_folder: Path) -> None:
+        from nemo_rl_lite.worker.worker import Worker
+
+        _choose_gloo_interface()
+        self.worker = self._guarded("start-up", Worker, self.plan, self.rank, rendezvous, model_folder)
+
+    def call(self, method: str, wants_result: bool, *args: Any, **kwargs: Any) -> Any:
+        return self._guarded(method, Call(method, args, kwargs, wants_result).run, self.worker)
+
+    def _saving_progress(self) -> object:
+        return self.worker.saving_progress() if self.worker else None
+
+    def _import_worker(self) -> None:
         try:
-            import nemo_rl_lite.worker.worker  # noqa: F401
+            with _without_garbage_collection(), _hiding_modules(UNUSED_BY_WORKERS):
+                import nemo_rl_lite.worker.worker  # noqa: F401
         except (OSError, ImportError, RuntimeError) as error:
             if "transformer_engine" not in traceback.format_exc():
                 raise
@@ -50,51 +72,60 @@ class Actor:
                 "torch that it was built for. Run `python -m nemo_rl_lite.add_transformer_engine`, or uninstall it."
             ) from None
 
-    def free_address(self) -> str:
-        with socket.create_server((ip := ray.util.get_node_ip_address(), 0)) as probe:
-            return f"tcp://{ip}:{probe.getsockname()[1]}"
-
-    def build(self, rendezvous: str, model_folder: Path) -> None:
-        import psutil
-
-        from nemo_rl_lite.worker.worker import Worker
-
-        # Gloo would go by the host's name, which often stands for loopback.
-        ip = ray.util.get_node_ip_address()
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(address.address == ip for address in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-        self.worker = self._guarded("start-up", Worker, self.plan, self.rank, rendezvous, model_folder)
-
-    def call(self, method: str, wants_result: bool, *args: Any, **kwargs: Any) -> Any:
-        return self._guarded(method, Call(method, args, kwargs, wants_result).run, self.worker)
-
-    def _guarded(self, task: str, function: Any, *arguments: Any) -> Any:
-        """Sends errors back as text: the driver would need to import torch to open some of them."""
+    def _guarded(self, task: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Sends errors back as text: the driver would need to import torch to unpickle some of them."""
         try:
             return function(*arguments)
         except (UserError, RunError):
             raise
         except Exception as error:
-            if isinstance(error, MemoryError) or any(
-                sign in str(error) for sign in ("out of memory", "can't allocate")
-            ):
+            if _is_out_of_memory(error):
                 key, value = what_to_lower(self.plan, "sampling" if task == "sample" else "training")
                 raise RunError(f"Worker {self.rank} ran out of memory in {task}. Try {key}={value}.\n{error}") from None
             raise WorkerError(f"Worker {self.rank} failed in {task}:\n{traceback.format_exc()}") from None
 
 
-def _beat(actor: Actor, key: str, main_thread: int) -> None:
-    """Tells the driver whether the main thread has left its call or a checkpoint has grown, and where it is."""
-    beats, moves, last, saved = 0, 0, None, None
-    while True:
-        moves += saved != (saved := actor.worker and actor.worker.saving_progress())
-        frame = sys._current_frames()[main_thread]
-        # The mark tells this call from a later one that takes the same address, and keeps none of its tensors alive.
-        beats, moves, last = beats + 1, moves + (frame.f_trace is None or frame.f_trace is not last), frame.f_trace
-        if last is None:
-            frame.f_trace = last = lambda *_: None
-        place = "".join(traceback.format_stack(frame, limit=3))
-        del frame
-        compat.kv_put(key, json.dumps([beats, moves, place]))
-        time.sleep(BEAT_SECONDS)
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(message in str(error) for message in OUT_OF_MEMORY_MESSAGES)
+
+
+def _redirect_output(log_file: Path) -> None:
+    if not log_file.parent.is_dir():
+        output_dir = log_file.parent.parent
+        raise UserError(f"The node {socket.gethostname()} does not see {output_dir}. output_dir must be shared.")
+    with log_file.open("a") as log:
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+
+
+def _choose_gloo_interface() -> None:
+    """Gives Gloo the interface that Ray uses. It would go by the host's name, which often stands for loopback."""
+    import psutil
+
+    ip = ray.util.get_node_ip_address()
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == ip for address in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """For imports, whose objects live for ever: the collector skips them, now and later. That saves a fifth."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@contextmanager
+def _hiding_modules(names: tuple[str, ...]) -> Iterator[None]:
+    """Within, these modules seem not to be installed, unless they have been imported already."""
+    hidden = [name for name in names if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]

@@ -1,35 +1,25 @@
 """Calls on Ray actors, and the watch over them: a call ends with the first real error, and never hangs."""
 
-import json
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 
 from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
-from nemo_rl_lite.launch.ray import compat
-from nemo_rl_lite.launch.ray.actor import BEAT_SECONDS
+from nemo_rl_lite.launch.ray import heartbeat
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.memory import what_to_lower
 from nemo_rl_lite.protocol.interfaces import Call
 
 GRACE_SECONDS = 3
-"""After one rank's error, the wait for another's that may have caused it."""
+"""After an error that only says that another rank has gone, the wait for that rank's own."""
 GATHER_SECONDS = 0.01
-"""After one rank's answer, the wait for more. Each look costs time for every rank that is still at work."""
-ECHOES = ("gloo/transport", "DistBackendError", "DistNetworkError", "NCCL error")
-"""Marks of an error that only says that another rank has gone."""
-
-
-class _Heartbeat(NamedTuple):
-    """What an actor's second thread last reported."""
-
-    beats: int = 0
-    progress: int = 0
-    stack: str = ""
+"""After one rank's answer, the wait for more. Each poll costs time for every rank that is still at work."""
+PEER_LOST_MESSAGES = ("gloo/transport", "DistBackendError", "DistNetworkError", "NCCL error")
+"""An error with one of these only says that another rank has gone."""
 
 
 class ActorGroup(WorkerGroup):
@@ -41,6 +31,7 @@ class ActorGroup(WorkerGroup):
         self.actors = actors
         self.name = name
         self.log_folder = log_folder
+        self._heartbeat_seconds = heartbeat.interval_seconds(plan)
         self._refs: dict[int, Any] = {}
 
     def put(self, value: Any) -> Any:
@@ -69,26 +60,33 @@ class ActorGroup(WorkerGroup):
         return results
 
     def _some_results(self, pending: dict[int, Any]) -> dict[int, Any]:
+        """Takes a call's reference for each rank, and returns the results of one or more, by rank."""
         self._wait_for_one(pending)
         results, failures = self._ended(pending, GATHER_SECONDS)
-        if failures:
-            failures += self._ended(pending, GRACE_SECONDS)[1]
-            causes = [failure for failure in failures if not any(echo in str(failure) for echo in ECHOES)]
-            raise (causes or failures)[0] from None
-        return results
+        if not failures:
+            return results
+        if not _root_causes(failures):
+            _, later_failures = self._ended(pending, GRACE_SECONDS)
+            failures += later_failures
+        raise (_root_causes(failures) or failures)[0] from None
 
     def _wait_for_one(self, pending: dict[int, Any]) -> None:
+        """Waits until one of the calls ends, or raises once none of their ranks has moved for too long."""
         last_progress = None
         last_move = time.monotonic()
         limit = self.plan.settings.cluster.hang_timeout_seconds
         # Reading the heartbeats takes a round trip for each rank, so it is done no more often than the limit needs.
-        while not ray.wait(list(pending.values()), timeout=max(BEAT_SECONDS, limit / 30))[0]:
+        poll_seconds = max(self._heartbeat_seconds, limit / 30)
+        while True:
+            done, _ = ray.wait(list(pending.values()), timeout=poll_seconds)
+            if done:
+                return
             progress = [self._heartbeat(rank).progress for rank in pending]
             if progress != last_progress:
                 last_progress = progress
                 last_move = time.monotonic()
             elif time.monotonic() - last_move > limit:
-                raise self._hung(list(pending))
+                raise self._hang_error(list(pending))
 
     def _ended(self, pending: dict[int, Any], timeout: float) -> tuple[dict[int, Any], list[Exception]]:
         """Returns the results and the errors of the calls that end within the time."""
@@ -115,19 +113,26 @@ class ActorGroup(WorkerGroup):
             f"If the machine ran out of memory, try {key}={value}."
         )
 
-    def _hung(self, ranks: list[int]) -> WorkerLost:
+    def _hang_error(self, ranks: list[int]) -> WorkerLost:
+        """Returns the error that names the rank which most likely holds up the others."""
         before = {rank: self._heartbeat(rank) for rank in ranks}
-        time.sleep(2 * BEAT_SECONDS)
-        places = {}
-        for rank in ranks:
-            now = self._heartbeat(rank)
-            places[rank] = "does not answer." if now.beats == before[rank].beats else f"is at:\n{now.stack}"
-        # Those that wait in a collective are waiting for the one that does not.
-        rank = min(ranks, key=lambda rank: ("distributed" in places[rank], places[rank].startswith("is at")))
+        time.sleep(2 * self._heartbeat_seconds)
+        after = {rank: self._heartbeat(rank) for rank in ranks}
+        silent = [rank for rank in ranks if after[rank].beats == before[rank].beats]
+        if silent:
+            suspect = f"Worker {silent[0]} does not answer."
+        else:
+            # Those that wait in a collective are waiting for one that does not.
+            outside_collectives = [rank for rank in ranks if "distributed" not in after[rank].stack]
+            rank = (outside_collectives or ranks)[0]
+            suspect = f"Worker {rank} is at:\n{after[rank].stack}"
         limit = self.plan.settings.cluster.hang_timeout_seconds
-        return WorkerLost(
-            f"No worker has moved for cluster.hang_timeout_seconds={limit:g}. Worker {rank} {places[rank]}"
-        )
+        return WorkerLost(f"No worker has moved for cluster.hang_timeout_seconds={limit:g}. {suspect}")
 
-    def _heartbeat(self, rank: int) -> _Heartbeat:
-        return _Heartbeat(*json.loads(compat.kv_get(self.heartbeat_key(rank)) or "[]"))
+    def _heartbeat(self, rank: int) -> heartbeat.Heartbeat:
+        return heartbeat.read(self.heartbeat_key(rank))
+
+
+def _root_causes(failures: list[Exception]) -> list[Exception]:
+    """Returns the errors that say more than that another rank has gone."""
+    return [error for error in failures if not any(message in str(error) for message in PEER_LOST_MESSAGES)]

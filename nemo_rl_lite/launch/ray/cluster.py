@@ -16,7 +16,7 @@ from nemo_rl_lite.launch.ray import compat
 from nemo_rl_lite.launch.ray.janitor import Janitor
 from nemo_rl_lite.planning.plan import Plan
 
-QUIET = {
+QUIET_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a native stack on SIGTERM, and aborts on a second one
@@ -33,12 +33,19 @@ class RayCluster:
     """The head node's temporary folder. None unless we started the cluster."""
 
 
+def existing_address(plan: Plan, head_ip: str | None) -> str | None:
+    """Returns the address of the user's own cluster, or None if we are to start one."""
+    if head_ip or plan.settings.cluster.launcher != "ray":
+        return None
+    return os.environ.get("RAY_ADDRESS")
+
+
 @contextmanager
 def connected(plan: Plan, head_ip: str | None = None) -> Iterator[RayCluster]:
     """Connects to a cluster. Ray must not have been imported before. With `head_ip`, other nodes can join it."""
-    os.environ.update(QUIET)
-    address = os.environ.get("RAY_ADDRESS")
-    if address and not head_ip and plan.settings.cluster.launcher == "ray":
+    _quieten_ray()
+    address = existing_address(plan, head_ip)
+    if address:
         with _existing(address, plan):
             yield RayCluster(address, None)
     else:
@@ -49,12 +56,12 @@ def connected(plan: Plan, head_ip: str | None = None) -> Iterator[RayCluster]:
 @contextmanager
 def joined(address: str, node_ip: str, workers: int, device: str) -> Iterator[None]:
     """Makes this machine a node of the cluster that `connected` has started on another. Needs its RAY_AUTH_TOKEN."""
-    os.environ.update(QUIET, RAY_AUTH_MODE="token")
+    _quieten_ray()
+    os.environ["RAY_AUTH_MODE"] = "token"
     with Janitor() as janitor:
+        gpus = workers if device == "cuda" else 0
         with _starting_node(janitor):
-            node = compat.start_worker_node(
-                address, node_ip, janitor.folder, num_cpus=workers, num_gpus=workers if device == "cuda" else 0
-            )
+            node = compat.start_worker_node(address, node_ip, janitor.folder, num_cpus=workers, num_gpus=gpus)
         try:
             yield
         finally:
@@ -69,6 +76,11 @@ def count_devices(plan: Plan) -> int:
         return int(ray.cluster_resources().get("GPU" if plan.device == "cuda" else "CPU", 0))
 
 
+def _quieten_ray() -> None:
+    os.environ.update(QUIET_ENVIRONMENT)
+    warnings.filterwarnings("ignore", module=r"ray\b")  # `catch_warnings` is not safe beside another thread
+
+
 @contextmanager
 def _starting_node(janitor: Janitor) -> Iterator[None]:
     """A Ray node started within reaches nothing outside the cluster, and is the janitor's to clean up."""
@@ -78,8 +90,8 @@ def _starting_node(janitor: Janitor) -> Iterator[None]:
         with (
             janitor.adopting(),
             compat.without_dashboard(),
+            compat.without_monitors(),
             compat.without_sigterm_handler(),
-            warnings.catch_warnings(action="ignore"),
         ):
             yield
     finally:
@@ -123,7 +135,7 @@ def _existing(address: str, plan: Plan) -> Iterator[None]:
 
     was_connected = ray.is_initialized()
     try:
-        with compat.without_sigterm_handler(), warnings.catch_warnings(action="ignore"):
+        with compat.without_sigterm_handler():
             ray.init(address=address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise UserError(f"RAY_ADDRESS={address} gives no Ray cluster: {error}") from None

@@ -82,6 +82,13 @@ def without_dashboard() -> Iterator[None]:
 
 
 @contextmanager
+def without_monitors() -> Iterator[None]:
+    """A node started within has neither the autoscaler's process nor the one that sends workers' output to drivers."""
+    with patch("ray._private.node.Node.start_monitor"), patch("ray._private.node.Node.start_log_monitor"):
+        yield
+
+
+@contextmanager
 def without_sigterm_handler() -> Iterator[None]:
     """Keeps Ray from installing its handler, which would end the driver at once."""
     with patch("ray._private.utils.set_sigterm_handler"):

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from pathlib import Path
 
 import nemo_rl_lite
@@ -23,6 +24,8 @@ from nemo_rl_lite.preflight.hardware import local_gpus
 type Ended = Iterator[tuple[Plan, Path]]
 """Each point when it ends, with its log."""
 QUEUE_POLL_SECONDS = 5
+EARLY_POLLS = 30
+"""So many polls come a second apart, as a job with a mistake in it ends soon."""
 
 
 def as_slurm_jobs(plans: Sequence[Plan]) -> Ended:
@@ -34,8 +37,9 @@ def as_slurm_jobs(plans: Sequence[Plan]) -> Ended:
         jobs[number] = plan, log_of(folder, number)
         say(f"Job {number}: {folder.name}")
     say("Waiting for them. They go on if you press Ctrl-C, and the same command waits again.")
+    pauses = chain(repeat(1, EARLY_POLLS), repeat(QUEUE_POLL_SECONDS))
     while jobs:
-        time.sleep(QUEUE_POLL_SECONDS)
+        time.sleep(next(pauses))
         yield from (jobs.pop(number) for number in sorted(jobs.keys() - submit.queued_jobs()))
 
 
