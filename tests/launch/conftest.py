@@ -1,3 +1,6 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from tests.jobs import Job
@@ -6,7 +9,7 @@ from tests.launch.running import HELD
 
 @pytest.fixture(scope="session")
 def unbroken(model, rows, tmp_path_factory):
-    """On one rank."""
+    """A run with `HELD` on one rank, which nothing disturbed."""
     return Job(model, rows, tmp_path_factory.mktemp("unbroken")).run(HELD)
 
 
@@ -17,3 +20,11 @@ def hold(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "hold").touch()
     return tmp_path / "hold"
+
+
+@pytest.fixture
+def ray_folders(monkeypatch):
+    """Gives commands a temporary folder of their own. Returns a function that lists the Ray nodes' folders in it."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as temporary:  # a longer path would not be used
+        monkeypatch.setenv("TMPDIR", temporary)
+        yield lambda: list(Path(temporary).glob("nrl*"))

@@ -1,46 +1,81 @@
-"""train.py, in whose second step rank 1 raises or hangs just before a collective: `faulty.py raise|hang key=value`.
+"""train.py with one fault put in: `faulty.py FAULT key=value ...`.
 
-With `crawl`, a checkpoint takes 16 s to write instead.
+- `raise`, `hang`: in the second step rank 1 does that, just before a collective.
+- `slow_save`: from the second step on, a checkpoint takes `SAVE_SECONDS` to write.
+- `slow_data`: the data is not read for as long as the file that HOLD names is there.
 """
 
+import os
 import sys
 import time
+from functools import partial
+from itertools import count
 
 from nemo_rl_lite.cli import main
-from nemo_rl_lite.driver.policy import Policy
+
+SAVE_SECONDS = 8
+HANG_TIMEOUT = {"cluster.hang_timeout_seconds": SAVE_SECONDS // 2}
 
 
-def with_fault(kind, real=Policy.train_step):
-    steps = []
+def on_rank_1(fault):
+    import torch
 
-    def slow_down(dcp):
-        def crawl(tensors, storage_writer, save=dcp.save, **rest):
-            with (storage_writer.path / "__0_0.distcp").open("wb", buffering=0) as shard:
-                for _ in range(32):
-                    shard.write(b"0")
-                    time.sleep(0.5)
-            save(tensors, storage_writer=storage_writer, **rest)
+    if torch.distributed.get_rank() == 1:
+        if fault == "hang":
+            time.sleep(600)
+        raise ZeroDivisionError("the first error")
 
-        if dcp.save.__name__ == "save":
-            dcp.save = crawl
+
+def slow_down_saving():
+    from torch.distributed import checkpoint
+
+    def slow_save(tensors, storage_writer, save=checkpoint.save, **options):
+        with (storage_writer.path / "__0_0.distcp").open("wb", buffering=0) as shard:
+            for _ in range(4 * SAVE_SECONDS):
+                shard.write(b"0")
+                time.sleep(0.25)
+        save(tensors, storage_writer=storage_writer, **options)
+
+    if checkpoint.save.__name__ != slow_save.__name__:
+        checkpoint.save = slow_save
+
+
+def call_in_second_step(function):
+    """Has every worker call `function` from within the loss."""
+    from nemo_rl_lite.driver.policy import Policy
+
+    real_train_step = Policy.train_step
+    steps = count(1)
 
     def train_step(policy, samples, loss, *rest):
-        def faulty(logprobs, values):
-            import torch
-
-            if kind == "crawl":
-                slow_down(torch.distributed.checkpoint)
-            elif torch.distributed.get_rank() == 1:
-                time.sleep(600 if kind == "hang" else 0)
-                raise ZeroDivisionError("the first error")
+        def faulty_loss(logprobs, values):
+            function()
             return loss(logprobs, values)
 
-        steps.append(None)
-        return real(policy, samples, faulty if len(steps) == 2 else loss, *rest)
+        return real_train_step(policy, samples, faulty_loss if next(steps) == 2 else loss, *rest)
 
-    return train_step
+    Policy.train_step = train_step
+
+
+def hold_data():
+    from nemo_rl_lite.driver import run
+
+    real_checked_data = run.checked_data
+
+    def checked_data(plan):
+        while os.path.exists(os.environ["HOLD"]):
+            time.sleep(0.02)
+        return real_checked_data(plan)
+
+    run.checked_data = checked_data
 
 
 if __name__ == "__main__":
-    Policy.train_step = with_fault(sys.argv[1])
-    sys.exit(main(sys.argv[2:]))
+    fault, *arguments = sys.argv[1:]
+    if fault == "slow_data":
+        hold_data()
+    elif fault == "slow_save":
+        call_in_second_step(slow_down_saving)
+    else:
+        call_in_second_step(partial(on_rank_1, fault))
+    sys.exit(main(arguments))

@@ -62,7 +62,8 @@ def test_the_head_node_is_killed_without_a_grace_period():
         compat.stop_head_node()
     call = inspect.signature(Node.kill_all_processes).bind(node, **kill_all.call_args.kwargs)
     call.apply_defaults()
-    assert call.arguments["wait"] and not call.arguments["allow_graceful"]
+    assert call.arguments["wait"]
+    assert not call.arguments["allow_graceful"]
 
 
 def test_a_worker_node_takes_our_arguments(tmp_path):
@@ -77,11 +78,15 @@ def test_ray_calls_the_patched_functions_by_the_names_that_are_patched():
     from ray._private import node, services, utils
 
     assert "self.start_api_server(" in inspect.getsource(node.Node.start_head_processes)
+    assert "self.start_monitor(" in inspect.getsource(node.Node.start_head_processes)
+    assert "self.start_log_monitor(" in inspect.getsource(node.Node.start_ray_processes)
     assert "utils.get_dashboard_dependency_error()" in inspect.getsource(services.start_raylet)
     assert "utils.set_sigterm_handler(" in inspect.getsource(ray.init)
     assert "utils.set_sigterm_handler(" in inspect.getsource(node)
-    with compat.without_dashboard(), compat.without_sigterm_handler():
+    with compat.without_dashboard(), compat.without_monitors(), compat.without_sigterm_handler():
         assert isinstance(node.Node.start_api_server, Mock)
+        assert isinstance(node.Node.start_monitor, Mock)
+        assert isinstance(node.Node.start_log_monitor, Mock)
         assert isinstance(utils.get_dashboard_dependency_error(), ImportError)
         assert isinstance(utils.set_sigterm_handler, Mock)
 
@@ -94,5 +99,7 @@ def test_the_key_value_store_takes_our_arguments():
         compat.kv_get("key")
     with patch(f"{store}_del", autospec=True) as delete:
         compat.kv_delete("key")
-    assert put.called and get.called and delete.called
+    assert put.called
+    assert get.called
+    assert delete.called
     assert inspect.signature(put).parameters["overwrite"].default is True

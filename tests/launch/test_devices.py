@@ -16,11 +16,18 @@ from tests.jobs import plan_for
 plan = replace(plan_for(sys.argv[1], workers=2), device="cuda")
 with connected(plan) as cluster:
     import ray
-    from nemo_rl_lite.launch.ray.workers import RayWorkers
+    from nemo_rl_lite.launch.ray import workers
 
-    with RayWorkers(plan, cluster, Path(sys.argv[2]), print) as workers:
-        seen = [one.__ray_call__.remote(lambda _: os.environ.get("CUDA_VISIBLE_DEVICES")) for one in workers.actors]
-        print(json.dumps(ray.get(seen)))
+    class ActorWithoutMegatron(workers.Actor):
+        def _import_worker(self):
+            self.devices_at_import = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+        def devices(self):
+            return self.devices_at_import
+
+    workers.Actor = ActorWithoutMegatron
+    with workers.RayWorkers(plan, cluster, Path(sys.argv[2]), print) as started:
+        print(json.dumps(ray.get([actor.devices.remote() for actor in started.group.actors])))
 """
 
 

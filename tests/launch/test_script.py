@@ -30,7 +30,8 @@ def test_a_container_sees_all_that_the_settings_name_and_where_their_links_lead(
     Path("model").symlink_to(tmp_path / "snapshot")
     parts = [shutil.copy(job.rows, tmp_path / f"parts/{number}.jsonl") for number in range(2)]
     template = shutil.copy(model / "chat_template.jinja", tmp_path / "templates")
-    (reward := tmp_path / "code/mounted.py").write_text("def reward(completions): ...")
+    reward = tmp_path / "code/mounted.py"
+    reward.write_text("def reward(completions): ...")
     settings = {
         "policy.model_name": "model",
         "policy.tokenizer.name": str(model),

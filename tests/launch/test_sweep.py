@@ -1,22 +1,23 @@
-"""`-m` on this machine. Holds R8."""
+"""`-m` on this machine."""
 
 from nemo_rl_lite.cli import main
 from tests.jobs import MEGATRON, REWARDS, SFT, finished
 from tests.launch.running import AWKWARD, HELD
 
 
-def test_r8_failures_stop_no_other_point(job, unbroken, tmp_path):
+def test_a_failing_point_stops_no_other(job, unbroken, tmp_path):
     job = job.named(AWKWARD)
     rewards = {"env.rewards": f"['{REWARDS}:broken'],['{REWARDS}:held'],['{REWARDS}:broken',length]"}
     result = finished([*job.command(HELD, rewards), "-m"], status=1, cwd=tmp_path)
     points = sorted(path for path in job.folder.iterdir() if path.is_dir())
     [good] = [point for point in points if (point / "hf").is_dir()]
-    assert (
-        len(points) == 3 and result.stderr.count("KeyError:") == 2 and "2 of 3 points did not finish" in result.stderr
-    )
+    assert len(points) == 3
+    assert result.stderr.count("KeyError:") == 2
+    assert "2 of 3 points did not finish" in result.stderr
     assert result.stdout.partition("state\n")[2].startswith(good.name)
     assert job.named(f"{AWKWARD}/{good.name}").results() == unbroken.results()
-    assert good.name in (job.folder / "report.html").read_text() and not (tmp_path / "ran").exists()
+    assert good.name in (job.folder / "report.html").read_text()
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_sweep_skips_finished_points_and_ranks_by_validation(job, capsys):
@@ -26,12 +27,13 @@ def test_a_sweep_skips_finished_points_and_ranks_by_validation(job, capsys):
     assert main([*job.arguments(settings, lr="0.0,0.01"), "-m"]) == 0
     output = capsys.readouterr().out
     assert "0 have not finished" in output
-    assert [row.split()[:2] for row in output.partition("state\n")[2].splitlines()[:2]] == [
-        ["lr=0.01", "val/loss"],
-        ["lr=0.0", "val/loss"],
-    ]
+    _, _, table = output.partition("state\n")
+    best, second, *_ = table.splitlines()
+    assert best.split()[:2] == ["lr=0.01", "val/loss"]
+    assert second.split()[:2] == ["lr=0.0", "val/loss"]
 
 
 def test_a_mistake_in_one_point_starts_none(job, capsys):
     assert main([*job.arguments(SFT), f"{MEGATRON}.tensor_model_parallel_size=1,3", "-m"]) == 2
-    assert "tensor_model_parallel_size=3:" in capsys.readouterr().err and not job.folder.exists()
+    assert "tensor_model_parallel_size=3:" in capsys.readouterr().err
+    assert not job.folder.exists()
