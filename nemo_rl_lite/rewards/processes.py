@@ -24,21 +24,22 @@ kill -KILL $(grep -lszxF "{MARK}=$0" /proc/[0-9]*/environ | cut -d/ -f3) 0
 def start_pool(size: int, prepare: Callable[[], object] | None = None) -> ProcessPool:
     CONSTS.sleep_unit = POLL_SECONDS
     # A fork would copy the locks of Ray's threads.
-    return ProcessPool(size, initializer=_settle_in, initargs=(prepare,), context=multiprocessing.get_context("spawn"))
+    return ProcessPool(size, initializer=_initialize, initargs=(prepare,), context=multiprocessing.get_context("spawn"))
 
 
-def _settle_in(prepare: Callable[[], object] | None) -> None:
+def _initialize(prepare: Callable[[], object] | None) -> None:
     os.setsid()  # signals to the driver's group are meant for the driver, which still needs this step's rewards
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    _take_children_along()
+    _end_children_on_exit()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     if prepare:
         prepare()
 
 
-def _take_children_along() -> None:
+def _end_children_on_exit() -> None:
     """However this process ends, all that a function has started ends too."""
-    mark, (reading, writing) = secrets.token_hex(8), os.pipe()
+    mark = secrets.token_hex(8)
+    reading, writing = os.pipe()
     unmarked = {name: value for name, value in os.environ.items() if name != MARK}
     quiet = subprocess.DEVNULL
     subprocess.Popen(["sh", "-c", WATCHER, mark], stdin=reading, stdout=quiet, stderr=quiet, env=unmarked)

@@ -133,7 +133,7 @@ def test_run_keeps_transformer_engine_once_it_is_built_or_asked_for(uv, tmp_path
     assert ["add_transformer_engine --if-stale" in call for call in before] == ([True] if wanted else [])
 
 
-def test_the_copy_of_torch_s_cuda_versions_differs_only_in_cublas():
+def test_the_copy_of_torchs_cuda_versions_differs_only_in_cublas():
     [copy] = PROJECT["tool"]["uv"]["dependency-metadata"]
     if f"torch=={version('torch')}" not in PROJECT["dependency-groups"]["pinned"]:
         pytest.skip("This is not the pinned torch.")

@@ -6,6 +6,7 @@
 """
 
 import os
+import signal
 import sys
 import time
 from functools import partial
@@ -71,6 +72,7 @@ def hold_data():
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
     fault, *arguments = sys.argv[1:]
     if fault == "slow_data":
         hold_data()

@@ -47,9 +47,8 @@ def test_math_accepts_every_gsm8k_answer_and_rejects_those_off_by_one():
     solutions = [json.loads(line)["answer"] for line in GSM8K.read_text().splitlines()]
     numbers = [int(solution.rpartition("####")[2].replace(",", "")) for solution in solutions]
     assert set(math_reward(solutions, solutions)) == {1}
-    assert sum(math_reward([solution.rpartition("####")[0] for solution in solutions], solutions)) > 0.97 * len(
-        solutions
-    )
+    without_last_line = [solution.rpartition("####")[0] for solution in solutions]
+    assert sum(math_reward(without_last_line, solutions)) > 0.97 * len(solutions)
     for form in ("So it is {}.", "\\boxed{{{:,}}}", "${} in all"):
         for off in (0, 1, -1):
             assert set(math_reward([form.format(number + off) for number in numbers], solutions)) == {off == 0}
@@ -106,5 +105,6 @@ def test_tool_calls_are_found_and_the_model_reads_of_their_failures():
     with RewardPool(EnvConfig(tools=[f"{REWARDS}:halve"]), print) as pool:
         good, wrong, unknown = pool.call_tools([*calls_in(reply), {"name": "other", "arguments": {}}])
     assert good == ("1.5", False)
-    assert wrong[1] and "TypeError" in wrong[0]
+    assert wrong[1]
+    assert "TypeError" in wrong[0]
     assert "There are: halve" in unknown[0]
