@@ -15,8 +15,8 @@ from nemo_rl_lite.driver.checkpoint_manager import STATE
 from nemo_rl_lite.driver.eval_scores import EvalOptions, EvalScores
 from nemo_rl_lite.driver.launcher import Launcher
 from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.driver.rollout.dry_run import try_rewards
 from nemo_rl_lite.driver.rollout.metrics import sample_lines
-from nemo_rl_lite.driver.rollout.rehearsal import rehearse
 from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
 from nemo_rl_lite.driver.rollout.runner import RolloutRunner
 from nemo_rl_lite.driver.run import checked_data
@@ -57,7 +57,7 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], options: Eva
             warn(f"{warning}.")
         rows = data.validation or data.train
         if plan.settings.dry_run:
-            rehearse(plan, data, steps=1)
+            try_rewards(plan, data, steps=1)
             say(f"The dry run found nothing wrong. {len(rows.first(options.rows)):,} rows would be scored.")
             return
         _point_to_trained_model(source, Path(plan.settings.output_dir, "hf"))

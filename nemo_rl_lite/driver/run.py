@@ -15,7 +15,7 @@ from nemo_rl_lite.driver.checkpoint_manager import CheckpointManager, Progress, 
 from nemo_rl_lite.driver.dataloader import DataLoader
 from nemo_rl_lite.driver.launcher import BackgroundLaunch, Launcher
 from nemo_rl_lite.driver.policy import Policy
-from nemo_rl_lite.driver.rollout.rehearsal import rehearse
+from nemo_rl_lite.driver.rollout.dry_run import try_rewards
 from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
 from nemo_rl_lite.driver.rollout.runner import RolloutRunner
 from nemo_rl_lite.driver.rollout.source import RolloutSource
@@ -107,7 +107,7 @@ def prepared(
         if not ready.is_finished:
             _check_room_for_models(ready)
         if settings.dry_run:
-            rehearse(plan, data, ready.steps)
+            try_rewards(plan, data, ready.steps)
         if not directory.has_started or not (settings.dry_run or ready.is_finished):
             directory.write_plan(plan, data, facts)
         if announce:

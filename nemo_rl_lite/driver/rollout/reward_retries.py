@@ -1,4 +1,4 @@
-"""Gets each group its answer from each reward. A group is never split: one that fails is tried once more, whole."""
+"""Schedules the calls of rewards. A group is never split: one that fails is tried once more, as a whole."""
 
 import math
 import time
@@ -13,72 +13,89 @@ from pebble import ProcessExpired, ProcessPool
 from nemo_rl_lite.driver.rollout import user_calls
 from nemo_rl_lite.errors import RunError
 
-ATTEMPTS = 2
+MAX_ATTEMPTS = 2
 
 
 @dataclass
-class Call:
+class RewardCall:
+    """One reward on one group, and what has come of it so far."""
+
     name: str
-    lists: dict[str, list[Any]]
-    returned: user_calls.Returned | None = None
-    """By the last attempt that returned. It may hold values that are not finite."""
-    faults: list[str] = field(default_factory=list)
+    group: dict[str, list[Any]]
+    output: user_calls.RewardOutput | None = None
+    """From the last attempt that returned. It may hold values that are not finite."""
+    errors: list[str] = field(default_factory=list)
     """What was wrong with each attempt that failed."""
     is_probe: bool = False
-    """It only asks whether the reward still answers."""
+    """A probe only asks whether the reward still answers."""
 
 
-class Caller:
+class RewardScheduler:
+    """Keeps the pool's processes busy, retries what fails, and ends the run if a reward stops answering."""
+
     def __init__(self, pool: ProcessPool, size: int, timeout: float) -> None:
-        self.pool, self.size, self.timeout = pool, size, timeout
-        self._answered: dict[str, dict[str, list[Any]]] = {}
+        self._pool = pool
+        self._size = size
+        self._timeout = timeout
+        self._scored_group: dict[str, dict[str, list[Any]]] = {}
         """For each reward, a group that it has scored."""
-        self._silent_since: dict[str, float] = {}
-        """The end of its first time-out since its last answer."""
+        self._timed_out_at: dict[str, float] = {}
+        """For each reward, the end of its first time-out since its last answer."""
 
-    def run(self, calls: Iterable[Call], state: object) -> None:
-        waiting, running = deque(calls), dict[Future[Any], tuple[Call, float]]()
-        self._silent_since.clear()
+    def run(self, calls: Iterable[RewardCall], state: object) -> None:
+        """Fills in each call's `output` and `errors`."""
+        waiting = deque(calls)
+        running: dict[Future[Any], tuple[RewardCall, float]] = {}
+        self._timed_out_at.clear()
         while waiting or running:
-            # None waits in the pool's own queue, so that a probe can go first.
-            while waiting and len(running) < self.size:
+            # No call waits in the pool's own queue, so that a probe can go first.
+            while waiting and len(running) < self._size:
                 call = waiting.popleft()
-                scheduled = self.pool.schedule(user_calls.score, (call.name, call.lists, state), timeout=self.timeout)
-                running[scheduled] = call, time.monotonic()
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                call, started = running.pop(future)
-                if isinstance(future.exception(), TimeoutError):
-                    waiting.extendleft(self._after_time_out(call, started))
+                future = self._pool.schedule(user_calls.score, (call.name, call.group, state), timeout=self._timeout)
+                running[future] = call, time.monotonic()
+            for done in wait(running, return_when=FIRST_COMPLETED).done:
+                call, started = running.pop(done)
+                if isinstance(done.exception(), TimeoutError):
+                    waiting.extendleft(self._probes_after_time_out(call, started))
                 else:
-                    self._silent_since.pop(call.name, None)
-                if not call.is_probe and not self._take(call, future) and len(call.faults) < ATTEMPTS:
+                    self._timed_out_at.pop(call.name, None)
+                if call.is_probe:
+                    continue
+                has_succeeded = self._record_attempt(call, done)
+                if not has_succeeded and len(call.errors) < MAX_ATTEMPTS:
                     waiting.append(call)
 
     def explain(self, error: BaseException) -> str:
         if isinstance(error, TimeoutError):
-            return f"It took longer than env.timeout_seconds={self.timeout:g}."
-        return f"Its process ended with status {error.exitcode}." if isinstance(error, ProcessExpired) else str(error)
+            return f"It took longer than env.timeout_seconds={self._timeout:g}."
+        if isinstance(error, ProcessExpired):
+            return f"Its process ended with status {error.exitcode}."
+        return str(error)
 
-    def _take(self, call: Call, future: Future[Any]) -> bool:
-        """Whether the attempt was faultless."""
-        if error := future.exception():
-            call.faults.append(self.explain(error))
+    def _record_attempt(self, call: RewardCall, future: Future[user_calls.RewardOutput]) -> bool:
+        """Returns whether the attempt succeeded."""
+        error = future.exception()
+        if error:
+            call.errors.append(self.explain(error))
             return False
-        call.returned = returned = future.result()
-        if odd := [value for value in returned.values if value is not None and not math.isfinite(value)]:
-            call.faults.append(f"It returned {odd[0]}. To give no score, return None.")
-            return False
-        self._answered[call.name] = call.lists
+        call.output = future.result()
+        for value in call.output.values:
+            if value is not None and not math.isfinite(value):
+                call.errors.append(f"It returned {value}. To give no score, return None.")
+                return False
+        self._scored_group[call.name] = call.group
         return True
 
-    def _after_time_out(self, call: Call, started: float) -> list[Call]:
-        """One group may be at fault, or the reward. A group that it has scored before tells which."""
-        if started >= self._silent_since.get(call.name, math.inf):
+    def _probes_after_time_out(self, call: RewardCall, started: float) -> list[RewardCall]:
+        """Returns a call on a group that the reward has scored before, which tells whether only this group hangs."""
+        if started >= self._timed_out_at.get(call.name, math.inf):
             raise RunError(
-                f"The reward {call.name} does not answer: it took longer than env.timeout_seconds={self.timeout:g} "
+                f"The reward {call.name} does not answer: it took longer than env.timeout_seconds={self._timeout:g} "
                 "twice in a row. If it is only slow, raise that."
             )
-        if call.name in self._silent_since:
+        if call.name in self._timed_out_at:
             return []
-        self._silent_since[call.name] = time.monotonic()
-        return [Call(call.name, self._answered[call.name], is_probe=True)] if call.name in self._answered else []
+        self._timed_out_at[call.name] = time.monotonic()
+        if call.name not in self._scored_group:
+            return []
+        return [RewardCall(call.name, self._scored_group[call.name], is_probe=True)]

@@ -7,8 +7,8 @@ import numpy as np
 from nemo_rl_lite.data.prepare import PreparedData
 from nemo_rl_lite.driver.dataloader import DataLoader
 from nemo_rl_lite.driver.rollout.metrics import rollout_metrics, sample_lines
+from nemo_rl_lite.driver.rollout.reward_monitor import RewardMonitor
 from nemo_rl_lite.driver.rollout.runner import RolloutRunner, Rollouts
-from nemo_rl_lite.driver.rollout.signal_watch import SignalWatch
 from nemo_rl_lite.driver.step_metrics import StepMetrics
 from nemo_rl_lite.driver.tracking.console import warn
 
@@ -29,7 +29,7 @@ class RolloutSource:
         self._loader = loader
         self._group_size = settings.rollout.num_generations_per_prompt
         self._logged_samples = settings.logger.num_samples_per_step
-        self._signal_watch = SignalWatch(warn)
+        self._reward_monitor = RewardMonitor(warn)
 
     def sample(self, step: int, metrics: StepMetrics) -> Rollouts:
         """Samples and scores a group for each prompt of the next batch."""
@@ -37,7 +37,7 @@ class RolloutSource:
         progress = self._progress(step - 1)
         prompts = [self._data.train.prompt(row) for row in loader.next_batch()]
         rollouts = self._runner.run(prompts, self._group_size, [TRAINING_STREAM, loader.taken], progress, metrics)
-        self._signal_watch.see(rollouts.scores, loader.taken, loader.ends_with(step))
+        self._reward_monitor.check(rollouts.scores, loader.taken, loader.ends_with(step))
         return rollouts
 
     def log(

@@ -10,13 +10,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
-_CONTROL = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+_CONTROL_CODES = (*range(32), *range(127, 160))
+_ESCAPES = {code: f"\\x{code:02x}" for code in _CONTROL_CODES if chr(code) not in "\n\t"}
 terminal = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
 def printable(text: str) -> str:
-    """Users' and models' text must not steer the terminal."""
-    return text.translate(_CONTROL)
+    """Escapes control characters, so that users' and models' text cannot steer the terminal."""
+    return text.translate(_ESCAPES)
 
 
 def say(text: str | Text) -> None:
@@ -29,32 +30,40 @@ def warn(text: str) -> None:
 
 
 class ProgressDisplay:
-    def __init__(self, done: int, steps: int) -> None:
-        self.first, self.steps, self.started = done, steps, time.monotonic()
-        columns = "step", MofNCompleteColumn(), BarColumn(24), TextColumn("{task.description}", markup=False)
-        self.bar = Progress(*columns, console=terminal, refresh_per_second=2) if terminal.is_terminal else None
-        if self.bar:
-            self.task = self.bar.add_task("", total=steps, completed=done)
-            self.bar.start()
+    """Shows each step's reward or loss, the speed and the time that is left."""
+
+    def __init__(self, start_step: int, total_steps: int) -> None:
+        self._start_step = start_step
+        self._total_steps = total_steps
+        self._started = time.monotonic()
+        self._bar: Progress | None = None
+        if terminal.is_terminal:
+            columns = "step", MofNCompleteColumn(), BarColumn(24), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=terminal, refresh_per_second=2)
+            self._task = self._bar.add_task("", total=total_steps, completed=start_step)
+            self._bar.start()
 
     def show(self, step: int, metrics: Mapping[str, float]) -> None:
-        if step == self.first:
-            self.started = time.monotonic()
+        prefix = f"step {step}/{self._total_steps}"
+        if step == self._start_step:  # a validation before the first step says nothing of a step's time
+            self._started = time.monotonic()
+        elif self._bar:
+            self._bar.update(self._task, completed=step, description=self._describe(step, metrics))
         else:
-            left = (time.monotonic() - self.started) / (step - self.first) * (self.steps - step)
-            name = "reward" if "train/reward" in metrics else "loss"
-            speed = f"{metrics['perf/tokens_per_second']:,.0f} tokens/s"
-            line = f"{name} {metrics[f'train/{name}']:.4f}  {speed}  {timedelta(seconds=round(left))} left"
-            if self.bar:
-                self.bar.update(self.task, completed=step, description=line)
-            else:
-                say(f"step {step}/{self.steps}  {line}")
+            say(f"{prefix}  {self._describe(step, metrics)}")
         if metrics.get("train/skipped_updates"):
             warn(f"In step {step} a gradient was not finite, and its update was skipped.")
         for name in ("val/loss", "val/reward"):
             if name in metrics:
-                say(f"step {step}/{self.steps}  {name} {metrics[name]:.4f}")
+                say(f"{prefix}  {name} {metrics[name]:.4f}")
 
     def close(self) -> None:
-        if self.bar:
-            self.bar.stop()
+        if self._bar:
+            self._bar.stop()
+
+    def _describe(self, step: int, metrics: Mapping[str, float]) -> str:
+        seconds_per_step = (time.monotonic() - self._started) / (step - self._start_step)
+        time_left = timedelta(seconds=round(seconds_per_step * (self._total_steps - step)))
+        name = "reward" if "train/reward" in metrics else "loss"
+        value = metrics[f"train/{name}"]
+        return f"{name} {value:.4f}  {metrics['perf/tokens_per_second']:,.0f} tokens/s  {time_left} left"

@@ -9,7 +9,8 @@ from nemo_rl_lite.driver.tracking.console import warn
 from nemo_rl_lite.storage import atomic_files
 from nemo_rl_lite.storage.plain import plain
 
-METRICS, SAMPLES = "metrics.jsonl", "samples.jsonl"
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
 
 
 def to_text(records: Iterable[dict[str, Any]]) -> str:
@@ -22,28 +23,35 @@ def append(file: Path, records: Iterable[dict[str, Any]]) -> None:
 
 
 def read(file: Path) -> Iterator[dict[str, Any]]:
-    """Skips lines that hold no object. A kill may cut the last one short."""
-    return (record for line in _lines(file) if (record := _parsed(line)))
+    """Yields the file's objects, and skips other lines. A kill may have cut the last one short."""
+    for line in _lines(file):
+        record = _parsed(line)
+        if record:
+            yield record
 
 
 def rewind(file: Path, step: int) -> None:
     """Forgets the steps that a resumed run will take again, which at 0 are all of them, and repairs the file."""
     if not file.exists():
         return
-    kept, bad = [], {}
+    kept = []
+    damaged = {}
     for number, line in enumerate(_lines(file), 1):
-        at = _parsed(line).get("step")
-        if isinstance(at, int) and step and at <= step:
+        line_step = _parsed(line).get("step")
+        if not isinstance(line_step, int):
+            if line.endswith(b"\n"):  # a last line that a kill cut short needs no warning
+                damaged[number] = line
+        elif step > 0 and line_step <= step:
             kept.append(line.decode("utf-8-sig").strip() + "\n")
-        elif not isinstance(at, int) and line.endswith(b"\n"):
-            bad[number] = line
-    if bad:
-        warn(f"{file} had {len(bad)} line(s) with no step, from line {min(bad)}. {_set_aside(file, bad.values())}")
+    if damaged:
+        whereabouts = _set_aside(file, b"".join(damaged.values()))
+        warn(f"{file} had {len(damaged)} line(s) with no step, from line {min(damaged)}. {whereabouts}")
     atomic_files.write_text(file.resolve(), "".join(kept))  # a link stays one, as it does when lines are added
 
 
-def _set_aside(file: Path, bad: Iterable[bytes]) -> str:
-    if not (content := b"".join(bad)).strip():
+def _set_aside(file: Path, content: bytes) -> str:
+    """Keeps damaged lines in a file beside theirs, and returns a sentence that says where."""
+    if not content.strip():
         return "They were blank, and have been removed."
     aside = atomic_files.free_name(file.with_name(f"{file.name}.damaged"))
     with atomic_files.naming(aside):

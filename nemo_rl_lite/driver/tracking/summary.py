@@ -1,7 +1,8 @@
 """The Plan, as `plan.json` holds it and as the user reads it."""
 
+import math
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,13 @@ from nemo_rl_lite.protocol.types import Sample
 
 GIB = 2**30
 SHOWN_TOKENS = 600
+LABEL_WIDTH = 9
 
 
 def plan_facts(plan: Plan, data: PreparedData) -> dict[str, Any]:
-    layout, batches = plan.layout, DataLoader(plan, len(data.train))
+    """Returns the content of `plan.json`."""
+    layout = plan.layout
+    loader = DataLoader(plan, len(data.train))
     return {
         "parameters": plan.model.parameters,
         "device": plan.device,
@@ -44,8 +48,8 @@ def plan_facts(plan: Plan, data: PreparedData) -> dict[str, Any]:
         "train_global_batch_size": plan.batch_size,
         "train_mb_tokens": plan.microbatch_tokens,
         "kv_cache_tokens": plan.kv_cache_tokens,
-        "steps": batches.steps,
-        "batch_limit": batches.limit,
+        "steps": loader.steps,
+        "batch_limit": loader.limit,
         "train_rows": len(data.train),
         "dropped_rows": data.train.dropped,
         "validation_rows": len(data.validation or ()),
@@ -60,56 +64,82 @@ def plan_facts(plan: Plan, data: PreparedData) -> dict[str, Any]:
 
 
 def summary(plan: Plan, facts: dict[str, Any]) -> str:
-    layout, settings, padding = plan.layout, plan.settings, plan.padding
-    kernels = _kernels(plan)
-    batch = f"{plan.batch_size} rows"
-    rollout = settings.rollout
-    if rollout:
-        batch = f"{rollout.num_prompts_per_step} prompts x {rollout.num_generations_per_prompt} samples"
-    up_to = "up to " if rollout and rollout.batches_vary and facts["batch_limit"] else ""
-    validation_rows, most = facts["validation_rows"], settings.loop.max_val_samples
-    some = f"{most:,} of " if most and most < validation_rows else ""
-    held_out = f", {some}{validation_rows:,} to validate" if validation_rows else ""
-    dropped = facts["dropped_rows"] + facts["dropped_validation_rows"]
-    given = "" if padding.divisor == layout.least_divisor else f", a multiple of {layout.least_divisor}"
+    """Returns the table that a run prints as it starts."""
+    millions = plan.model.parameters / 1e6
     rows = {
-        "Model": f"{plan.model_name}: {plan.model.parameters / 1e6:,.0f}M parameters in {plan.precision}, {kernels}",
-        "Layout": f"{layout.world_size} x {plan.device} = {layout}",
-        "Data": f"{facts['train_rows']:,} rows to train{held_out}; {dropped:,} dropped "
-        f"(limit {plan.max_length:,} tokens)"
-        + "".join(
-            f"\n{'':9}{line}"
-            for line in (*_source_lines(facts["sources"], rollout is not None), *facts["tokenizer_notes"])
-        ),
-        "Steps": f"{settings.algorithm}, {up_to}{facts['steps']:,} x {batch}, "
-        f"microbatches of {plan.microbatch_tokens:,} tokens",
-        "Padding": f"sequences to {padding.divisor}{given} = {layout.divisor_derivation}; microbatches to "
-        f"{padding.microbatch_multiple}; {facts['padding_share']:.1%} of the first step's tokens",
+        "Model": f"{plan.model_name}: {millions:,.0f}M parameters in {plan.precision}, {_kernels(plan)}",
+        "Layout": f"{plan.layout.world_size} x {plan.device} = {plan.layout}",
+        "Data": _describe_data(plan, facts),
+        "Steps": _describe_steps(plan, facts),
+        "Padding": _describe_padding(plan, facts),
     }
     for phase, parts in facts["memory_bytes"].items():
         if parts:
             total = f"{sum(parts.values()) / GIB:.1f} of {plan.device_memory / GIB:.1f} GiB a worker"
-            rows[phase.capitalize()] = f"{total} ({_detail(parts)})"
-    if parts := facts["host_memory_bytes"]:
-        rows["Host"] = f"a further {sum(parts.values()) / GIB:.1f} GiB a node ({_detail(parts)})"
-    rows["Output"] = settings.output_dir
+            rows[phase.capitalize()] = f"{total} ({_in_gib(parts)})"
+    host_parts = facts["host_memory_bytes"]
+    if host_parts:
+        rows["Host"] = f"a further {sum(host_parts.values()) / GIB:.1f} GiB a node ({_in_gib(host_parts)})"
+    rows["Output"] = plan.settings.output_dir
     if not plan.triton:
         rows["Warning"] = f"Triton needs {missing_for_triton()}. Its kernels are off, and sampling will be very slow."
-    return "\n".join(f"{name:9}{text}" for name, text in rows.items())
+    return "\n".join(label.ljust(LABEL_WIDTH) + text for label, text in rows.items())
 
 
 def first_row(plan: Plan, data: PreparedData) -> Text:
+    """Returns the end of the first row as the model sees it, for a dry run."""
     row = preview_row(plan, data, 0)
     pairs = list(zip(row["token_ids"], row["loss_mask"], strict=True))
-    shown = Text(
-        "\nThe first row, with trained tokens in ⟦brackets⟧:\n" if any(row["loss_mask"]) else "\nThe first prompt:\n"
-    )
+    heading = "The first row, with trained tokens in ⟦brackets⟧:" if any(row["loss_mask"]) else "The first prompt:"
+    shown = Text(f"\n{heading}\n")
     if len(pairs) > SHOWN_TOKENS:
         shown.append(f"({len(pairs) - SHOWN_TOKENS:,} tokens, and then) ", "dim")
-    for trained, run in groupby(pairs[-SHOWN_TOKENS:], key=lambda pair: pair[1]):
-        text = printable(data.tokenizer.decode([[token for token, _ in run]], skip_special_tokens=False)[0])
-        shown.append(f"⟦{text}⟧" if trained else text, "bold green" if trained else "")
+    for is_trained, span in groupby(pairs[-SHOWN_TOKENS:], key=lambda pair: pair[1]):
+        tokens = [token for token, _ in span]
+        text = printable(data.tokenizer.decode([tokens], skip_special_tokens=False)[0])
+        if is_trained:
+            shown.append(f"⟦{text}⟧", "bold green")
+        else:
+            shown.append(text)
     return shown
+
+
+def _describe_data(plan: Plan, facts: dict[str, Any]) -> str:
+    counts = f"{facts['train_rows']:,} rows to train"
+    validation_rows = facts["validation_rows"]
+    limit = plan.settings.loop.max_val_samples
+    if limit and limit < validation_rows:
+        counts += f", {limit:,} of {validation_rows:,} to validate"
+    elif validation_rows:
+        counts += f", {validation_rows:,} to validate"
+    dropped = facts["dropped_rows"] + facts["dropped_validation_rows"]
+    lines = [
+        f"{counts}; {dropped:,} dropped (limit {plan.max_length:,} tokens)",
+        *_source_lines(facts["sources"], has_rewards=plan.settings.rollout is not None),
+        *facts["tokenizer_notes"],
+    ]
+    return ("\n" + " " * LABEL_WIDTH).join(lines)
+
+
+def _describe_steps(plan: Plan, facts: dict[str, Any]) -> str:
+    steps = f"{facts['steps']:,}"
+    batch = f"{plan.batch_size} rows"
+    rollout = plan.settings.rollout
+    if rollout:
+        batch = f"{rollout.num_prompts_per_step} prompts x {rollout.num_generations_per_prompt} samples"
+        if rollout.batches_vary and facts["batch_limit"]:
+            steps = f"up to {steps}"
+    return f"{plan.settings.algorithm}, {steps} x {batch}, microbatches of {plan.microbatch_tokens:,} tokens"
+
+
+def _describe_padding(plan: Plan, facts: dict[str, Any]) -> str:
+    divisor = str(plan.padding.divisor)
+    if plan.padding.divisor != plan.layout.least_divisor:
+        divisor += f", a multiple of {plan.layout.least_divisor}"
+    return (
+        f"sequences to {divisor} = {plan.layout.divisor_derivation}; "
+        f"microbatches to {plan.padding.microbatch_multiple}; {facts['padding_share']:.1%} of the first step's tokens"
+    )
 
 
 def _source_lines(sources: dict[str, list[dict[str, Any]]], has_rewards: bool) -> Iterator[str]:
@@ -136,26 +166,35 @@ def _kernels(plan: Plan) -> str:
     return f"{text}; without {', '.join(off)}" if off else text
 
 
-def _detail(parts: dict[str, int]) -> str:
+def _in_gib(parts: dict[str, int]) -> str:
     return ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items())
 
 
 def _padding_share(plan: Plan, data: PreparedData) -> float:
-    """Completions are taken at half their limit."""
+    """Returns the share of the first step's tokens that are padding."""
+    samples = _first_samples(plan, data)
+    real_tokens = 0
+    padded_tokens = 0
+    by_dp_rank = assign_microbatches(samples, plan.padding, plan.microbatch_tokens, plan.layout.dp)
+    for indices in chain.from_iterable(by_dp_rank):
+        microbatch = [samples[index] for index in indices]
+        real_tokens += sum(len(segment.tokens) for segment in to_segments(microbatch))
+        length = 0
+        for group in group_by_prompt(microbatch):
+            length += sum(segment_lengths([microbatch[index] for index in group], plan.padding))
+        padded_tokens += microbatch_length(length, plan.padding, plan.least_microbatch)
+    return 1 - real_tokens / padded_tokens
+
+
+def _first_samples(plan: Plan, data: PreparedData) -> list[Sample]:
+    """Returns the first step's samples. Completions that are yet to be sampled are taken at half their limit."""
     rows = DataLoader(plan, len(data.train)).next_batch()
     if not plan.settings.rollout:
-        samples = [data.train.sample(row) for row in rows]
-    else:
-        samples = []
-        for group, prompt in enumerate(data.train.lengths[rows].tolist()):
-            length = prompt + -(-min(plan.max_new_tokens, plan.max_length - prompt) // 2)
-            sample = Sample(np.zeros(length, np.int8), np.arange(length) >= prompt, group, prompt)
-            samples += [sample] * plan.settings.rollout.num_generations_per_prompt
-    real = padded = 0
-    for microbatches in assign_microbatches(samples, plan.padding, plan.microbatch_tokens, plan.layout.dp):
-        for members in ([samples[index] for index in indices] for indices in microbatches):
-            groups = ([members[index] for index in group] for group in group_by_prompt(members))
-            tokens = sum(sum(segment_lengths(group, plan.padding)) for group in groups)
-            real += sum(len(segment.tokens) for segment in to_segments(members))
-            padded += microbatch_length(tokens, plan.padding, plan.least_microbatch)
-    return 1 - real / padded
+        return [data.train.sample(row) for row in rows]
+    samples = []
+    for group, prompt_length in enumerate(data.train.lengths[rows].tolist()):
+        completion_limit = min(plan.max_new_tokens, plan.max_length - prompt_length)
+        length = prompt_length + math.ceil(completion_limit / 2)
+        sample = Sample(np.zeros(length, np.int8), np.arange(length) >= prompt_length, group, prompt_length)
+        samples += [sample] * plan.settings.rollout.num_generations_per_prompt
+    return samples
