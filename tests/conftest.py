@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish():
-    gc.freeze()
+    gc.freeze()  # later collections skip all that the test modules have imported
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,7 +53,7 @@ def rows(tmp_path_factory):
 
 @pytest.fixture
 def many_gpus(monkeypatch):
-    """Lets a plan ask for eight. `ranks.py` puts them on those that there are."""
+    """Lets a plan ask for eight GPUs. `ranks.py` shares the real ones among the ranks."""
     memory = min(local_gpus().values())
     monkeypatch.setattr(hardware, "local_gpus", lambda: {str(index): memory for index in range(8)})
 
@@ -63,3 +63,19 @@ def job(model, rows, tmp_path):
     from tests.jobs import Job
 
     return Job(model, rows, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def baseline(model, rows, tmp_path_factory):
+    """From settings, a finished job that all tests share. Ask for it before patching anything, and only read it."""
+    from tests.jobs import Job, dotted
+
+    jobs = {}
+
+    def run_once(*settings):
+        key = repr(sorted(dotted(*settings).items()))
+        if key not in jobs:
+            jobs[key] = Job(model, rows, tmp_path_factory.mktemp("baseline")).run(*settings)
+        return jobs[key]
+
+    return run_once

@@ -1,4 +1,4 @@
-"""Strikes just before the n-th change that a process makes under a folder. Python's audit hooks see every one."""
+"""Injects a fault just before a process's n-th change under a folder. Python's audit hooks see every change."""
 
 import errno
 import os
@@ -11,35 +11,38 @@ from pathlib import Path
 
 KINDS = ("error", "full disk", "signal", "kill", "file", "link")
 CHANGES = {"os.rename", "os.mkdir", "os.remove", "os.rmdir", "open"}
-MINE = "years of work"
+USERS_TEXT = "years of work"
 
 
 class Killed(BaseException):
-    """After it, the process changes nothing more."""
+    """Stands in for SIGKILL: once it is raised, the process changes nothing more."""
 
 
 @dataclass
 class Fault:
+    """One of `KINDS`, before change number `at`. With `at=0` it only lists the changes in `seen`."""
+
     folder: Path
     kind: str
     at: int
-    driver: int
+    driver_pid: int
     targets: tuple[str, ...] = ()
-    """Where a stranger puts a file or a link."""
+    """Where another program puts a file or a link."""
     seen: list[str] = field(default_factory=list)
     planted: list[Path] = field(default_factory=list)
 
-    def meet(self, event, path):
+    def before_change(self, event, path):
         self.seen.append(f"{event} {path}")
-        is_now, has_struck = len(self.seen) == self.at, 0 < self.at <= len(self.seen)
-        if self.kind == "kill" and has_struck:
+        is_now = len(self.seen) == self.at
+        has_begun = 0 < self.at <= len(self.seen)
+        if self.kind == "kill" and has_begun:
             raise Killed
-        if self.kind == "full disk" and has_struck and event in ("open", "os.mkdir"):
+        if self.kind == "full disk" and has_begun and event in ("open", "os.mkdir"):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
         if self.kind == "error" and is_now:
             raise OSError(errno.EIO, os.strerror(errno.EIO), path)
         if self.kind == "signal" and is_now:
-            os.kill(self.driver, signal.SIGTERM)
+            os.kill(self.driver_pid, signal.SIGTERM)
         if self.kind in ("file", "link") and is_now:
             for name in self.targets:
                 self._plant(self.folder / name)
@@ -51,19 +54,20 @@ class Fault:
         if self.kind == "link":
             path.symlink_to(self.folder.parent / "mine")
         else:
-            path.write_text(MINE)
+            path.write_text(USERS_TEXT)
         self.planted.append(path)
 
 
 _armed = None
-_within = threading.local()
+_thread = threading.local()
 
 
 def arm(fault):
-    """In place of the one before, which it returns."""
+    """Makes this the process's one fault, and returns the one before."""
     global _armed
     _install()
-    previous, _armed = _armed, fault
+    previous = _armed
+    _armed = fault
     return previous
 
 
@@ -78,7 +82,7 @@ def _install():
 
 
 def _hook(event, arguments):
-    if not _armed or event not in CHANGES or getattr(_within, "hook", False) or isinstance(arguments[0], int):
+    if not _armed or event not in CHANGES or getattr(_thread, "is_in_hook", False) or isinstance(arguments[0], int):
         return
     if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
         return
@@ -86,8 +90,8 @@ def _hook(event, arguments):
     if event in ("os.remove", "os.rmdir") and arguments[1] != -1:  # rmtree names files by their open folder
         path = os.path.join(os.readlink(f"/proc/self/fd/{arguments[1]}"), path)
     if path.startswith(f"{_armed.folder}/") and not path.endswith(".lock"):
-        _within.hook = True
+        _thread.is_in_hook = True
         try:
-            _armed.meet(event, path)
+            _armed.before_change(event, path)
         finally:
-            _within.hook = False
+            _thread.is_in_hook = False

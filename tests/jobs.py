@@ -1,9 +1,13 @@
 """Short ways to write settings, run them, and read what they wrote."""
 
 import json
+import os
+import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -11,6 +15,8 @@ import pytest
 from nemo_rl_lite.config.settings import nested
 from nemo_rl_lite.driver.run import run
 from nemo_rl_lite.driver.tracking import lines
+from nemo_rl_lite.driver.tracking.log import RunLogger
+from nemo_rl_lite.errors import Saved
 from nemo_rl_lite.preflight import make_plan
 from tests.ranks import forked
 
@@ -61,35 +67,47 @@ GRPO = {
     "policy.generation.max_new_tokens": 6,
     **STEADY,
 }
+FOUR_STEPS = SFT | {"sft.max_num_steps": 4}
+EVERY_STEP = {"checkpointing.save_period": 1}
 
 
 def pairings(families, layouts, for_all):
-    """Every layout on the first family, and those `for_all` on the others. The rest are marked."""
-    return [
-        pytest.param(family, layout, marks=() if family == families[0] or layout in for_all else pytest.mark.exhaustive)
-        for family in families
-        for layout in layouts
-    ]
+    """Pairs every layout with the first family, and those `for_all` with the others. The rest are `exhaustive`."""
+    params = []
+    for family, layout in product(families, layouts):
+        always_runs = family == families[0] or layout in for_all
+        params.append(pytest.param(family, layout, marks=() if always_runs else pytest.mark.exhaustive))
+    return params
 
 
 def dotted(*settings, **short):
-    merged = {key: value for some in ({"device": "cpu"}, *settings, short) for key, value in some.items()}
+    """Merges settings, of which the later win, and spells out the names in `SHORT`."""
+    merged = {"device": "cpu"}
+    for more in (*settings, short):
+        merged |= more
     return {SHORT.get(key, key): value for key, value in merged.items()}
 
 
 def plan_for(model, *settings, **short):
-    """With no data."""
+    """Returns a plan with no data."""
     return make_plan(nested(dotted({"policy.model_name": str(model), "length": 256}, *settings, **short)), False)
 
 
 @dataclass(frozen=True)
 class Job:
+    """A model, training rows and an output_dir. Its methods take settings as `dotted` does."""
+
     model: Path
     rows: Path
     folder: Path
 
     def named(self, name):
         return replace(self, folder=self.folder.parent / name)
+
+    def copied_from(self, other):
+        """Gives this job a copy of another's output_dir, to go on from or to damage."""
+        shutil.copytree(other.folder, self.folder)
+        return self
 
     def settings(self, *settings, **short):
         paths = {"policy.model_name": self.model, "data.train.data_path": self.rows, "output_dir": self.folder}
@@ -113,11 +131,29 @@ class Job:
         return list(lines.read(self.folder / name))
 
     def results(self):
-        """The metrics that do not depend on the machine."""
-        return [{k: v for k, v in line.items() if not k.startswith(("time/", "perf/"))} for line in self.lines()]
+        """Returns the metrics that do not depend on the machine."""
+        return [_without_timings(line) for line in self.lines()]
 
     def checkpoints(self):
         return sorted(path.name for path in (self.folder / "checkpoints").iterdir())
+
+
+def _without_timings(line):
+    return {name: value for name, value in line.items() if not name.startswith(("time/", "perf/"))}
+
+
+def stop_after(job, step, *settings, number=signal.SIGTERM):
+    """Runs the job, sends it a signal in `step`, and expects it to save and stop there."""
+    log_step = RunLogger.step
+
+    def log_and_signal(logger, logged_step, *rest):
+        log_step(logger, logged_step, *rest)
+        if logged_step == step:
+            os.kill(os.getpid(), number)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Saved, match=f"after step {step} .* on {number.name}"):
+        patch.setattr(RunLogger, "step", log_and_signal)
+        job.run(*settings)
 
 
 def assert_same_run(job, expected, tolerance=1e-4):
@@ -134,6 +170,7 @@ def assert_same_run(job, expected, tolerance=1e-4):
 
 
 def finished(command, status=0, **options):
+    """Runs a command to its end, and expects this exit status."""
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == status, result.stdout + result.stderr
     return result

@@ -19,6 +19,7 @@ from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
 from nemo_rl_lite.preflight.hardware import local_gpus
+from nemo_rl_lite.rewards import processes
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or else an import starts CUDA, which no fork survives
@@ -27,14 +28,20 @@ FORKS.set_forkserver_preload(["tests.warm"])
 
 
 class Ranks(WorkerGroup):
+    """A `WorkerGroup` of local processes, each behind a pipe."""
+
     def __init__(self, plan, model_folder, environment=None):
         super().__init__(plan.layout.world_size)
-        self.scratch, self.pipes, self.processes = tempfile.TemporaryDirectory(), [], []
-        for rank in range(plan.layout.world_size):
+        self.scratch = tempfile.TemporaryDirectory()
+        self.pipes = []
+        self.processes = []
+        rendezvous = f"file://{self.scratch.name}/rendezvous"
+        for rank in range(self.size):
             ours, theirs = FORKS.Pipe()
-            arguments = theirs, plan, rank, f"file://{self.scratch.name}/meet", Path(model_folder), environment or {}
-            self.processes.append(FORKS.Process(target=_serve, args=arguments, daemon=True))
-            self.processes[-1].start()
+            arguments = theirs, plan, rank, rendezvous, Path(model_folder), environment or {}
+            process = FORKS.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            self.processes.append(process)
             self.pipes.append(ours)
             theirs.close()
 
@@ -44,6 +51,7 @@ class Ranks(WorkerGroup):
     def __exit__(self, *_):
         for process in self.processes:
             process.kill()
+        for process in self.processes:
             process.join()
         self.scratch.cleanup()
 
@@ -60,13 +68,13 @@ class Ranks(WorkerGroup):
         self._write(rank, call.run, ())
 
     def _write(self, rank, function, arguments):
-        with _noting_death():
+        with _closed_pipe_as_lost_worker():
             self.pipes[rank].send_bytes(cloudpickle.dumps((function, arguments)))
 
     def _receive(self, ranks):
         results = {}
         for pipe in wait([self.pipes[rank] for rank in ranks]):
-            with _noting_death():
+            with _closed_pipe_as_lost_worker():
                 failed, result = cloudpickle.loads(pipe.recv_bytes())
             if failed:
                 raise result
@@ -75,7 +83,7 @@ class Ranks(WorkerGroup):
 
 
 @contextmanager
-def _noting_death():
+def _closed_pipe_as_lost_worker():
     try:
         yield
     except (EOFError, ConnectionError):
@@ -107,12 +115,14 @@ def _serve(pipe, plan, rank, rendezvous, model_folder, environment):
 
 @contextmanager
 def forked(plan, log_folder):
-    """A `Launcher`."""
-    yield lambda model_folder: Ranks(plan, model_folder)
+    """A `Launcher`. While it is open, reward processes are forked from the warm process too."""
+    with patch.object(processes, "CONTEXT", FORKS):
+        yield lambda model_folder: Ranks(plan, model_folder)
 
 
 @contextmanager
 def policy_for(plan, environment=None):
+    """Opens a `Policy` on forked ranks, each with these further environment variables."""
     tokenizer = load_tokenizer(plan.settings.policy.tokenizer, plan.model_name, Cache(plan.settings.data))
     with Ranks(plan, plan.model_name, environment) as ranks:
         yield Policy(plan, ranks, tokenizer)

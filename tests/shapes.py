@@ -51,7 +51,7 @@ SHAPES = {
 
 
 def save_shape(name, folder):
-    """With a tiny tokenizer and no weights."""
+    """Writes a model folder with the real model's config, a tiny tokenizer and no weights."""
     save_model(folder)
     (folder / "config.json").write_text(json.dumps(SHAPES[name]))
     return folder

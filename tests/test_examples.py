@@ -16,7 +16,7 @@ from tests.tiny import load_hf
 EXAMPLES = ROOT / "examples"
 
 
-def test_the_custom_reward(job):
+def test_the_custom_reward_scores_every_sample(job):
     line = job.run(GRPO, {"env.rewards": [f"{EXAMPLES}/custom_reward.py:right_and_brief"]}).lines()[0]
     assert line["train/reward_failures"] == 0 and line["train/rewards/right_and_brief"] == line["train/reward"] < 0
 
@@ -26,14 +26,14 @@ def test_the_calculator_is_called_and_only_sampled_tokens_are_trained_across_tur
     Path("examples").symlink_to(EXAMPLES)
     finished([sys.executable, "examples/calculator/make_data.py"])
     composer = Composer(EXAMPLES / "calculator")
-    warm_up = [f"policy.model_name={models('wide')}", "sft.max_num_steps=60", f"{MEGATRON}.optimizer.lr=3e-3"]
-    for recipe, own in (
-        ("calculator-warm-up", warm_up),
-        ("calculator", ["grpo.max_num_steps=1", "grpo.max_val_samples=2"]),
-    ):
-        overrides = [f"+recipe={recipe}", "cluster.device=cpu", *own]
-        overrides += ["policy.generation.max_new_tokens=96"] * (recipe == "calculator")
-        run(make_plan(composer.settings(composer.points(overrides, False)[0])), forked)
+
+    def run_recipe(recipe, *overrides):
+        [point] = composer.points([f"+recipe={recipe}", "cluster.device=cpu", *overrides], sweep=False)
+        run(make_plan(composer.settings(point)), forked)
+
+    model = f"policy.model_name={models('wide')}"
+    run_recipe("calculator-warm-up", model, "sft.max_num_steps=60", f"{MEGATRON}.optimizer.lr=3e-3")
+    run_recipe("calculator", "grpo.max_num_steps=1", "grpo.max_val_samples=2", "policy.generation.max_new_tokens=96")
     line = job.named("outputs/calculator").lines()[-1]
     assert line["train/tool_calls"] > 0 and line["train/logprob_error"] < 1e-4
     assert line["train/tokens"] == pytest.approx(32 * line["train/completion_length"])
@@ -54,7 +54,8 @@ def test_dpo_prefers_the_chosen_replies(job, tmp_path):
 def test_the_quickstart_s_data_is_what_its_script_makes(tmp_path):
     (tmp_path / "examples").mkdir()
     (tmp_path / "configs/data").mkdir(parents=True)
-    (script := tmp_path / "examples/make.py").write_bytes((EXAMPLES / "make_counting_data.py").read_bytes())
+    script = tmp_path / "examples/make.py"
+    script.write_bytes((EXAMPLES / "make_counting_data.py").read_bytes())
     finished([sys.executable, script])
     for name in ("configs/data/counting/train.jsonl", "configs/data/counting/validation.jsonl"):
         assert (tmp_path / name).read_bytes() == (ROOT / name).read_bytes()

@@ -48,9 +48,9 @@ MODELS["wide"] = "qwen3", {"hidden_size": 256, "intermediate_size": 512, "head_d
 def save_tiny_model(name, folder, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    family, own = MODELS[name]
+    family, config_values = MODELS[name]
     common = {"vocab_size": VOCAB, "num_hidden_layers": 2, "max_position_embeddings": 4096, "pad_token_id": None}
-    config = AutoConfig.for_model(family, **(common | SHAPE | own | changes), bos_token_id=0, eos_token_id=1)
+    config = AutoConfig.for_model(family, **(common | SHAPE | config_values | changes), bos_token_id=0, eos_token_id=1)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     for parameter_name, parameter in model.named_parameters():  # biases and norms too, so that a mix-up shows
@@ -66,13 +66,17 @@ def save_tiny_model(name, folder, **changes):
 
 
 def save_rows(file, count):
-    rows = [{"question": f"What is {'1 + ' * (at % 5)}{at}?", "answer": f"It is {at**3}"} for at in range(count)]
+    rows = []
+    for number in range(count):
+        terms = "1 + " * (number % 5)
+        rows.append({"question": f"What is {terms}{number}?", "answer": f"It is {number**3}"})
     return write_jsonl(file, rows)
 
 
 def random_samples(seed=0, lone=(5, 18, 41), groups=((19, (3, 9, 1)), (1, (4, 2)))):
-    """Rows with holes in their masks, and groups as (prompt length, completion lengths)."""
-    random, samples = np.random.default_rng(seed), []
+    """`lone` are the lengths of samples with holes in their masks. A group is (prompt length, completion lengths)."""
+    random = np.random.default_rng(seed)
+    samples = []
     for length in lone:
         mask = (random.random(length) < 0.6) & (np.arange(length) > 0)
         samples.append(Sample(random.integers(VOCAB, size=length), mask | (np.arange(length) == length - 1)))
@@ -91,7 +95,7 @@ def load_hf(folder, **options):
 
 
 def hf_logprobs(model, sample, temperature=1.0, vocab=VOCAB):
-    """Of the trained tokens, with the row on its own."""
+    """Returns the log-probs of the trained tokens, with the sample on its own."""
     tokens = torch.as_tensor(sample.tokens, dtype=torch.int64)
     logprobs = (model(tokens[None]).logits[0, :-1, :vocab] / temperature).log_softmax(-1)
     mask = torch.from_numpy(sample.mask[1:])

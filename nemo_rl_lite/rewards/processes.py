@@ -10,6 +10,8 @@ from collections.abc import Callable
 
 from pebble import CONSTS, ProcessPool
 
+CONTEXT = multiprocessing.get_context("spawn")
+"""A fork would copy the locks of Ray's threads."""
 POLL_SECONDS = 0.02
 """How soon a pool notices a time-out, a dead process or its own end. Pebble's default is 0.1."""
 MARK = "NEMO_RL_LITE_REWARD"
@@ -23,8 +25,7 @@ kill -KILL $(grep -lszxF "{MARK}=$0" /proc/[0-9]*/environ | cut -d/ -f3) 0
 
 def start_pool(size: int, prepare: Callable[[], object] | None = None) -> ProcessPool:
     CONSTS.sleep_unit = POLL_SECONDS
-    # A fork would copy the locks of Ray's threads.
-    return ProcessPool(size, initializer=_initialize, initargs=(prepare,), context=multiprocessing.get_context("spawn"))
+    return ProcessPool(size, initializer=_initialize, initargs=(prepare,), context=CONTEXT)
 
 
 def _initialize(prepare: Callable[[], object] | None) -> None:

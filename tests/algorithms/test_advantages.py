@@ -1,21 +1,26 @@
-"""Holds G1 and G9."""
+"""A sample's advantage within its group, under each choice of baseline and scale."""
 
 import numpy as np
 import pytest
 
 from nemo_rl_lite.algorithms.advantages import group_advantages
 
-OPTIONS = [{"normalize": normalize, "leave_one_out": alone} for normalize in (False, True) for alone in (False, True)]
-pytestmark = pytest.mark.parametrize("options", OPTIONS, ids=str)
+OPTIONS = {
+    "mean": {"normalize": False, "leave_one_out": False},
+    "leave-one-out": {"normalize": False, "leave_one_out": True},
+    "normalized": {"normalize": True, "leave_one_out": False},
+    "normalized-leave-one-out": {"normalize": True, "leave_one_out": True},
+}
+pytestmark = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 
 
 @pytest.mark.parametrize("rewards", [[0, 0, 1, 0, 0], [0.7] * 7 + [0.1]])
-def test_g1_a_lone_success_or_failure_is_bounded(rewards, options):
+def test_a_lone_success_or_failure_is_bounded(rewards, options):
     assert 0.5 < np.abs(group_advantages(np.array([rewards], float), **options)).max() < 3
 
 
 @pytest.mark.parametrize("rewards", [[0.7] * 8, [0.7], [-1, -1, None, -1], [None, None]])
-def test_g1_g9_equal_or_missing_rewards_give_exactly_zero(rewards, options):
+def test_equal_or_missing_rewards_give_exactly_zero(rewards, options):
     assert group_advantages(np.array([rewards], float), **options).tolist() == [[0] * len(rewards)]
 
 

@@ -1,4 +1,4 @@
-"""GRPO's variants against TRL's own loss, and in other layouts. Holds G13."""
+"""GRPO's variants against TRL's own loss, and in other layouts."""
 
 from functools import cache
 from unittest.mock import MagicMock
@@ -14,9 +14,10 @@ from nemo_rl_lite.config.settings import Settings, leaves
 from nemo_rl_lite.errors import RunError
 from tests.jobs import GRPO, assert_same_run
 
-LENGTHS, LONGEST = np.array([7, 1, 12, 4, 9, 12]), 12
-TRUNCATED = "loss_fn.use_importance_sampling_correction=true"
-IN_TRL = {
+LENGTHS = np.array([7, 1, 12, 4, 9, 12])
+LONGEST = 12
+IMPORTANCE_SAMPLING = "loss_fn.use_importance_sampling_correction=true"
+TRL_OPTIONS = {
     "algorithm=grpo": {},
     "algorithm=grpo loss_fn.token_level_loss=false": {"loss_type": "grpo"},
     "algorithm=dapo": {"epsilon_high": 0.28},
@@ -33,8 +34,36 @@ IN_TRL = {
         "beta": 0.3,
         "unbiased": True,
     },
-    TRUNCATED: {"use_vllm": True},
+    IMPORTANCE_SAMPLING: {"use_vllm": True},
 }
+TRL_DEFAULTS = {
+    "loss_type": "dapo",
+    "importance_sampling_level": "token",
+    "epsilon_low": 0.2,
+    "epsilon_high": 0.2,
+    "beta": 0.0,
+    "max_completion_length": LONGEST,
+    "vllm_importance_sampling_mode": "token_truncate",
+    "vllm_importance_sampling_clip_min": None,
+    "vllm_importance_sampling_clip_max": 2.0,
+    # The rest turn TRL's other features off.
+    "use_vllm": None,
+    "aux_loss_enabled": None,
+    "_entropy_bonus_enabled": None,
+    "off_policy_mask_threshold": None,
+    "args.delta": None,
+    "top_entropy_quantile": 1,
+    "current_gradient_accumulation_steps": 1,
+    "args.steps_per_generation": 1,
+    "accelerator.num_processes": 1,
+}
+LAYOUTS = {
+    "dp2": {"workers": 2},
+    "cp2": {"cp": 2},
+    "tp*cp": {"tp": 2, "sp": True, "cp": 2},
+    "dp*tp*cp": {"tp": 2, "sp": True, "cp": 2, "workers": 8},
+}
+imports_trl = pytest.mark.xdist_group("trl")
 
 
 @cache
@@ -47,30 +76,7 @@ def trl_loss(logprobs, given, mask, **options):
     from trl import GRPOTrainer
 
     trainer = MagicMock()
-    usual = {
-        "loss_type": "dapo",
-        "importance_sampling_level": "token",
-        "epsilon_low": 0.2,
-        "epsilon_high": 0.2,
-        "beta": 0.0,
-    }
-    off = dict.fromkeys(
-        ["use_vllm", "aux_loss_enabled", "_entropy_bonus_enabled", "off_policy_mask_threshold", "args.delta"]
-    )
-    ones = dict.fromkeys(
-        [
-            "top_entropy_quantile",
-            "current_gradient_accumulation_steps",
-            "args.steps_per_generation",
-            "accelerator.num_processes",
-        ],
-        1,
-    )
-    truncation = {
-        f"vllm_importance_sampling_{key}": x
-        for key, x in (("mode", "token_truncate"), ("clip_min", None), ("clip_max", 2.0))
-    }
-    trainer.configure_mock(**(usual | off | ones | truncation | options), max_completion_length=LONGEST)
+    trainer.configure_mock(**(TRL_DEFAULTS | options))
     trainer.accelerator.device = "cpu"
     trainer.args.use_bias_correction_kl = options.get("unbiased", False)
     trainer.accelerator.gather = trainer.accelerator.gather_for_metrics = trainer.accelerator.reduce = lambda x, **_: x
@@ -83,11 +89,13 @@ def trl_loss(logprobs, given, mask, **options):
     )
 
 
+@imports_trl
 @pytest.mark.parametrize("drift", [1e-3, 1.0])
-@pytest.mark.parametrize("overrides", IN_TRL)
+@pytest.mark.parametrize("overrides", TRL_OPTIONS)
 def test_loss_and_gradient_match_trl(overrides, drift):
     torch.manual_seed(0)
-    mask, settings = torch.arange(LONGEST) < torch.from_numpy(LENGTHS)[:, None], settings_of(overrides).loss_fn
+    mask = torch.arange(LONGEST) < torch.from_numpy(LENGTHS)[:, None]
+    settings = settings_of(overrides).loss_fn
     logprobs = (-3 * torch.rand(mask.shape)).requires_grad_()
     given = {
         f"{name}_logprobs": logprobs.detach() + drift * torch.randn(mask.shape)
@@ -100,10 +108,9 @@ def test_loss_and_gradient_match_trl(overrides, drift):
         "sample": torch.arange(len(mask)),
     }
     given |= {name: value[:, None].expand(mask.shape) for name, value in by_sample.items()}
-    ours = (
-        PpoLoss(settings)(logprobs[mask], {name: value[mask] for name, value in given.items()})[0].sum() / denominator
-    )
-    theirs = trl_loss(logprobs, given, mask, **IN_TRL[overrides])
+    token_losses, _ = PpoLoss(settings)(logprobs[mask], {name: value[mask] for name, value in given.items()})
+    ours = token_losses.sum() / denominator
+    theirs = trl_loss(logprobs, given, mask, **TRL_OPTIONS[overrides])
     gradients = [torch.autograd.grad(loss, logprobs)[0] for loss in (ours, theirs)]
     torch.testing.assert_close((ours, gradients[0]), (theirs, gradients[1]), atol=1e-5, rtol=1e-5)
     assert gradients[0].any()
@@ -116,6 +123,7 @@ def test_rloo_is_each_reward_less_the_mean_of_the_others():
     np.testing.assert_allclose(group_advantages(np.array([[1.0, 0, 2, 6]]), **options), [[1 - 8 / 3, -3, 2 - 7 / 3, 5]])
 
 
+@imports_trl
 def test_the_overlong_penalty_is_trl_s():
     from trl.rewards import get_soft_overlong_punishment
 
@@ -123,24 +131,34 @@ def test_the_overlong_penalty_is_trl_s():
     np.testing.assert_allclose(-overlong_penalty(np.arange(101), 100, 20), theirs)
 
 
-@pytest.mark.parametrize(("on_policy", "slope"), [(False, 0.3), (True, 0.222)])
-def test_g13_the_kl_gradient_is_the_one_that_the_docs_name(on_policy, slope):
-    logits, reference = torch.tensor([0.8, 0.2]).log().requires_grad_(), torch.tensor([0.5, 0.5]).log()
+@pytest.mark.parametrize(("on_policy", "gradient"), [(False, 0.3), (True, 0.222)])
+def test_the_kl_gradient_is_the_one_that_the_docs_name(on_policy, gradient):
+    logits = torch.tensor([0.8, 0.2]).log().requires_grad_()
+    reference = torch.tensor([0.5, 0.5]).log()
     loss = PpoLoss(LossFnConfig(reference_policy_kl_penalty=1, use_on_policy_kl_approximation=on_policy))
     values = {"advantages": torch.zeros(2), "weights": logits.detach().exp(), "reference_logprobs": reference}
     loss(logits.log_softmax(0), values | {"sampler_logprobs": reference})[0].sum().backward()
-    assert logits.grad[0].item() == pytest.approx(slope, abs=1e-3)
+    assert logits.grad[0].item() == pytest.approx(gradient, abs=1e-3)
 
 
-@pytest.mark.parametrize("variant", ["dapo", "dr_grpo", "gspo", "cispo", "rloo"])
-def test_a_variant_with_several_updates_is_the_same_run_in_another_layout(job, variant):
-    own = settings_of(f"algorithm={variant} {TRUNCATED}")
-    settings = GRPO | {key: own.at(key) for key, field in leaves().items() if own.at(key) != field.default}
+@pytest.mark.parametrize(
+    ("variant", "layout"),
+    [
+        ("gspo", "dp*tp*cp"),  # its ratio is a whole sample's, so it has the most to lose
+        ("dapo", "cp2"),
+        ("dr_grpo", "dp2"),
+        ("cispo", "cp2"),
+        ("rloo", "dp2"),
+        *(pytest.param(name, "tp*cp", marks=pytest.mark.exhaustive) for name in ("dapo", "dr_grpo", "cispo", "rloo")),
+    ],
+)
+def test_a_variant_with_several_updates_is_the_same_run_in_another_layout(job, variant, layout):
+    chosen = settings_of(f"algorithm={variant} {IMPORTANCE_SAMPLING}")
+    settings = GRPO | {key: chosen.at(key) for key, field in leaves().items() if chosen.at(key) != field.default}
     settings |= {"grpo.num_iterations": 2, "policy.train_global_batch_size": 6, "grpo.max_num_steps": 1}
-    assert_same_run(
-        job.run(settings, tp=2, sp=True, cp=2, workers=8 if variant == "gspo" else 4, budget=64),
-        job.named("one").run(settings),
-    )
+    settings |= {"checkpointing.enabled": False}
+    job.run(settings, LAYOUTS[layout], budget=64)
+    assert_same_run(job, job.named("one").run(settings))
     logged = (
         "entropy",
         "clip_fraction",

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -17,25 +18,22 @@ from nemo_rl_lite.driver.train_client import TrainClient
 from nemo_rl_lite.errors import RunError, Saved, Stopped, WorkerError
 from nemo_rl_lite.storage import checksums
 from tests.data.fixtures import write_jsonl
-from tests.driver.test_resume import stop_after
-from tests.jobs import GRPO, MEGATRON, REWARDS, SFT, Job, assert_same_run
+from tests.jobs import FOUR_STEPS, GRPO, MEGATRON, REWARDS, SFT, assert_same_run, stop_after
 from tests.ranks import forked
 
-FOUR_STEPS = SFT | {"sft.max_num_steps": 4}
 
-
-@pytest.fixture(scope="module")
-def unbroken(model, rows, tmp_path_factory):
-    return Job(model, rows, tmp_path_factory.mktemp("unbroken")).run(FOUR_STEPS)
+@pytest.fixture
+def unbroken(baseline):
+    return baseline(FOUR_STEPS)
 
 
 def before_call(patch, owner, name, number, action):
     """Does `action(self)` just before that call of a method, counted from 1."""
-    real, calls = getattr(owner, name), []
+    real = getattr(owner, name)
+    calls = count(1)
 
     def method(self, *rest):
-        calls.append(None)
-        if len(calls) == number:
+        if next(calls) == number:
             action(self)
         return real(self, *rest)
 
@@ -46,14 +44,19 @@ def fail(*_):
     raise RunError("It failed.")
 
 
-def slow_sealing(worker):
-    seal = checksums.write_checksums
-    checksums.write_checksums = lambda *arguments: time.sleep(1.5) or seal(*arguments)
+def slow_checksums(worker):
+    write_checksums = checksums.write_checksums
+
+    def write_late(*arguments):
+        time.sleep(1.5)
+        return write_checksums(*arguments)
+
+    checksums.write_checksums = write_late
 
 
-def test_w2_the_last_checkpoint_is_whole_before_the_export_begins(job, unbroken, monkeypatch):
+def test_the_last_checkpoint_is_whole_before_the_export_begins(job, unbroken, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RunError, match="It failed"):
-        before_call(patch, TrainClient, "start_saving", 1, lambda policy: policy.workers.apply(slow_sealing))
+        before_call(patch, TrainClient, "start_saving", 1, lambda client: client.workers.apply(slow_checksums))
         patch.setattr(Policy, "export_hf", fail)
         job.run(FOUR_STEPS)
     assert job.checkpoints() == ["step_4"]
@@ -61,10 +64,10 @@ def test_w2_the_last_checkpoint_is_whole_before_the_export_begins(job, unbroken,
 
 
 def test_the_model_is_exported_even_if_the_last_checkpoint_cannot_be_written(job, unbroken, monkeypatch):
-    def cannot_seal(worker):
+    def fill_the_disk(worker):
         checksums.write_checksums = lambda *_: open("/dev/full", "wb", buffering=0).write(b"0")  # noqa: SIM115
 
-    before_call(monkeypatch, TrainClient, "start_saving", 1, lambda policy: policy.workers.apply(cannot_seal))
+    before_call(monkeypatch, TrainClient, "start_saving", 1, lambda client: client.workers.apply(fill_the_disk))
     with pytest.raises(RunError, match=r"(?s)No space left.*but the model is in"):
         job.run(FOUR_STEPS, workers=2)
     assert_same_run(job, unbroken)
@@ -110,7 +113,7 @@ def test_a_save_that_is_under_way_when_a_worker_raises_is_waited_for(job, monkey
     def raises(worker):
         worker.backend.trainer.backward = lambda *_: 1 / 0
 
-    before_call(monkeypatch, TrainClient, "start_saving", 1, lambda policy: policy.workers.apply(slow_sealing))
+    before_call(monkeypatch, TrainClient, "start_saving", 1, lambda client: client.workers.apply(slow_checksums))
     before_call(monkeypatch, Policy, "train_step", 3, lambda policy: policy.workers.apply(raises))
     with pytest.raises(WorkerError, match="ZeroDivisionError"):
         job.run(FOUR_STEPS, {"checkpointing.save_period": 2}, workers=2)
@@ -124,7 +127,7 @@ def test_a_terminal_that_closes_saves(job):
     assert job.checkpoints() == ["step_1"]
 
 
-def test_an_echo_of_ctrl_c_is_not_a_second_one(tmp_path):
+def test_a_ctrl_c_that_arrives_twice_at_once_counts_once(tmp_path):
     with StopRequests(tmp_path, None) as stop:
         os.kill(os.getpid(), signal.SIGINT)
         os.kill(os.getpid(), signal.SIGINT)
@@ -134,7 +137,7 @@ def test_an_echo_of_ctrl_c_is_not_a_second_one(tmp_path):
     assert stop.reason() == "on SIGINT"
 
 
-def test_w9_dynamic_sampling_stops_when_the_data_does(job, tmp_path, capsys):
+def test_dynamic_sampling_stops_when_the_data_does(job, tmp_path, capsys):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": f"q {n}", "level": n % 3 == 0} for n in range(20)])
     settings = GRPO | {"data.train.data_path": str(rows), "data.validation.data_path": str(rows)}
     settings |= {"env.rewards": [f"{REWARDS}:spread_by_level"], "grpo.use_dynamic_sampling": True}
@@ -153,7 +156,7 @@ def batches_taken(job):
     return read_state(job.folder / f"checkpoints/step_{len(job.lines())}")["progress"]["batches_taken"]
 
 
-def test_w10_the_budget_counts_from_the_job_s_start(job, monkeypatch):
+def test_the_budget_counts_from_the_job_s_start(job, monkeypatch):
     budget = FOUR_STEPS | {"checkpointing.checkpoint_must_save_by": "10:00"}
     with pytest.raises(Stopped, match="before any step"):
         run_module.run(job.plan(budget), forked, started=time.time() - 600)
@@ -163,7 +166,7 @@ def test_w10_the_budget_counts_from_the_job_s_start(job, monkeypatch):
         job.run(budget)
 
 
-def test_w10_the_budget_leaves_time_for_a_validation(job, rows, monkeypatch):
+def test_the_budget_leaves_time_for_a_validation(job, rows, monkeypatch):
     clock = iter(range(0, 10**6, 700))
     monkeypatch.setattr("nemo_rl_lite.driver.train_loop.time", SimpleNamespace(perf_counter=lambda: next(clock)))
     validating = {"data.validation.data_path": str(rows), "sft.val_at_start": True, "sft.val_period": 3}
@@ -171,7 +174,7 @@ def test_w10_the_budget_leaves_time_for_a_validation(job, rows, monkeypatch):
         job.run(FOUR_STEPS, validating, {"checkpointing.checkpoint_must_save_by": "10:00"})
 
 
-def test_w10_the_budget_leaves_time_for_a_save(job):
+def test_the_budget_leaves_time_for_a_save(job):
     stop_after(job, 1, FOUR_STEPS)
     os.utime(job.folder / "checkpoints/step_1/checkpoint.json", (0, time.time() - 400))
     with pytest.raises(Saved, match=r"after step 2 .*checkpoint_must_save_by"):

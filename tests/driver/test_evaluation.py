@@ -1,3 +1,5 @@
+"""The `eval` command: pass@k and the majority's vote, for a model or a checkpoint."""
+
 import json
 import re
 import signal
@@ -35,17 +37,23 @@ def test_the_interval_is_wilson_s():
     assert (ours["low"], ours["high"]) == pytest.approx(binomtest(7, 20).proportion_ci(method="wilson"))
 
 
-def sit(job, model, **short):
-    composer, own = Composer(), {"policy.model_name": str(model)}
-    given = composer.settings(composer.points(job.arguments(GRPO, own, **short), False)[0])
+def run_eval(job, model, **short):
+    composer = Composer()
+    arguments = job.arguments(GRPO, {"policy.model_name": str(model)}, **short)
+    given = composer.settings(composer.points(arguments, sweep=False)[0])
     evaluate(given, (), EvalOptions(samples=4, pass_reward=0.5), forked)
     return json.loads(max(job.folder.glob("eval_*/eval.json")).read_text())["scores"]
 
 
-def test_a_checkpoint_scores_as_its_export_does_in_any_layout(job):
-    job.run(SFT)
-    scores = sit(job, job.folder / "checkpoints/step_2")
-    assert scores == sit(job, job.folder / "hf", tp=2) and [*scores] == ["pass@1", "pass@2", "pass@4", "majority@4"]
+def test_a_checkpoint_scores_as_its_export_does_in_any_layout(job, baseline):
+    job.copied_from(baseline(SFT))
+    scores = run_eval(job, job.folder / "checkpoints/step_2")
+    assert scores == run_eval(job, job.folder / "hf", tp=2) and [*scores] == [
+        "pass@1",
+        "pass@2",
+        "pass@4",
+        "majority@4",
+    ]
     assert ".eval" not in (job.folder / "eval_1/eval.json").read_text()
     samples = job.lines("eval_1/samples.jsonl")
     assert len(samples) == 40 and scores["pass@1"]["value"] == pytest.approx(
@@ -64,7 +72,7 @@ def test_it_takes_a_training_command_s_arguments_and_names_those_that_it_leaves_
 
 
 def test_a_sample_without_a_score_counts_neither_as_right_nor_as_wrong(job):
-    scores = sit(job, job.model, **{"env.rewards": [f"{REWARDS}:right_or_failed"]})
+    scores = run_eval(job, job.model, **{"env.rewards": [f"{REWARDS}:right_or_failed"]})
     assert scores["pass@1"]["value"] == 1 and "pass@4" not in scores
     assert json.loads((job.folder / "eval_1/eval.json").read_text())["unscored_samples"] == 10
 
@@ -85,7 +93,7 @@ def test_an_sft_command_on_a_mix_gets_scores_for_each_source(job, tmp_path, monk
     assert "The reward exact_match scored no sample" in capsys.readouterr().err
 
 
-def test_sigterms_leave_no_export_of_the_checkpoint_behind(job, monkeypatch, capsys):
+def test_sigterms_leave_no_export_of_the_checkpoint_behind(job, baseline, monkeypatch, capsys):
     @contextmanager
     def terminated(*_):
         try:
@@ -94,7 +102,7 @@ def test_sigterms_leave_no_export_of_the_checkpoint_behind(job, monkeypatch, cap
         finally:
             signal.raise_signal(signal.SIGTERM)
 
-    job.run(SFT)
+    job.copied_from(baseline(SFT))
     monkeypatch.setattr("nemo_rl_lite.launch.ray.launcher.on_ray", terminated)
     previous = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGTERM, signal.SIGHUP)}
     status = main(["eval", *job.arguments(GRPO, {"policy.model_name": str(job.folder / "checkpoints/step_2")})])

@@ -1,4 +1,4 @@
-"""The ranks write an export together, and none waits for another by a shorter clock."""
+"""The ranks write an export together, and no process group times out while one of them writes."""
 
 import pytest
 import torch
@@ -21,7 +21,8 @@ def treat_as_large(worker):
         worker.written = sum(sum(sizes.values()) for sizes in part.values())
         return part
 
-    hf_writer.FILE_BYTES, hf_writer.write_part = 2**14, counted
+    hf_writer.FILE_BYTES = 2**14
+    hf_writer.write_part = counted
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,9 @@ def test_every_rank_writes_a_share_of_a_large_export(models, family, settings, t
         policy.export_hf(tmp_path / "large")
         written = policy.workers.apply(lambda worker: worker.written)
     expected = weights_in(tmp_path / "small")
-    found = {name: one for file in hub.weight_files(tmp_path / "large") for name, one in load_file(file).items()}
+    found = {}
+    for file in hub.weight_files(tmp_path / "large"):
+        found |= load_file(file)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
     assert sum(written) == sum(tensor.nbytes for tensor in expected.values())
     assert min(written) > 0 and max(written) < sum(written) / 2

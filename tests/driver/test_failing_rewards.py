@@ -13,8 +13,7 @@ from nemo_rl_lite.config.settings import EnvConfig
 from nemo_rl_lite.driver.rollout.reward_pool import RewardPool, TrainerState
 from nemo_rl_lite.errors import RunError
 from tests.data.fixtures import write_jsonl
-from tests.driver.test_resume import stop_after
-from tests.jobs import GRPO, REWARDS, assert_same_run
+from tests.jobs import GRPO, REWARDS, assert_same_run, stop_after
 from tests.launch.running import wait_until
 
 STATE = TrainerState()
@@ -43,11 +42,11 @@ def reward(tmp_path):
 
 def scored(names, *groups, **settings):
     warnings = []
-    with RewardPool(EnvConfig(rewards=names, **{"num_workers": 1} | settings), warnings.append) as env:
-        return env.score([{"completions": list(group)} for group in groups], STATE), warnings
+    with RewardPool(EnvConfig(rewards=names, **{"num_workers": 1} | settings), warnings.append) as pool:
+        return pool.score([{"completions": list(group)} for group in groups], STATE), warnings
 
 
-def test_r1_a_group_is_tried_again_whole_and_then_fails_whole(reward):
+def test_a_group_is_tried_again_whole_and_then_fails_whole(reward):
     votes = reward("""
         assert calls and "!" not in completions
         return [completions.count(one) / len(completions) for one in completions]""")
@@ -58,7 +57,7 @@ def test_r1_a_group_is_tried_again_whole_and_then_fails_whole(reward):
     assert np.isnan(scores.total[1]).all() and scores.failures == 4
 
 
-def test_r2_a_failure_of_one_reward_leaves_the_sample_out_and_none_does_not(reward):
+def test_a_failure_of_one_reward_leaves_the_sample_out_and_none_does_not(reward):
     penalty = reward("return [-1, float('nan'), None, -1]")
     scores, _ = scored([f"{REWARDS}:moody", penalty], "1234")
     np.testing.assert_equal(scores.total, [[0, np.nan, 3, 3]])
@@ -73,7 +72,7 @@ def test_a_failed_sample_is_shown_and_gets_no_advantage(job, reward):
 
 
 @pytest.mark.parametrize(("steps", "logged"), [(2, 1), (9, 2)])
-def test_r3_a_run_in_which_nothing_is_scored_ends_early_with_the_cause(job, reward, steps, logged):
+def test_a_run_in_which_nothing_is_scored_ends_early_with_the_cause(job, reward, steps, logged):
     with pytest.raises(RunError, match=r"No sample got a score.*returned None"):
         job.run(GRPO, {"env.rewards": [reward("return [None] * 4")], "grpo.max_num_steps": steps})
     assert [line["train/unscored_samples"] for line in job.lines()] == [12] * logged
@@ -86,9 +85,7 @@ def test_rewards_that_teach_nothing_are_warned_of(job, reward, capsys):
 
 
 @pytest.mark.parametrize(("answered", "workers"), [(0, 1), (3, 1), (3, 2)])
-def test_r4_a_reward_that_hangs_ends_the_run_within_two_time_outs_and_leaves_no_child(
-    reward, tmp_path, answered, workers
-):
+def test_a_reward_that_hangs_ends_the_run_within_two_time_outs_and_leaves_no_child(reward, tmp_path, answered, workers):
     hangs = reward(f"""
         if calls >= {answered}:
             children = [subprocess.Popen(["sleep", "300"], start_new_session=apart).pid for apart in (False, True)]
@@ -96,13 +93,17 @@ def test_r4_a_reward_that_hangs_ends_the_run_within_two_time_outs_and_leaves_no_
             (here / f"{{os.getpid()}}.pids").write_text(str(children))
             time.sleep(300)
         return [0, 1]""")
-    with pytest.raises(RunError, match=r"does not answer.*timeout_seconds=1.5"):
-        scored([hangs], *["ab"] * 32, timeout_seconds=1.5, num_workers=workers)
+    with pytest.raises(RunError, match=r"does not answer.*timeout_seconds=1 "):
+        scored([hangs], *["ab"] * 32, timeout_seconds=1, num_workers=workers)
     lists = sorted(tmp_path.glob("*.pids"), key=lambda file: file.stat().st_mtime)
-    assert 2 <= len(lists) <= 3 * workers - 1 and time.time() - lists[0].stat().st_mtime < 2 * 1.5 + 4
+    assert 2 <= len(lists) <= 3 * workers - 1 and time.time() - lists[0].stat().st_mtime < 2 * 1 + 4
     children = {pid for file in lists for pid in json.loads(file.read_text())}
-    states = lambda: [one.info["status"] for one in psutil.process_iter(["status"]) if one.pid in children]  # noqa: E731
-    wait_until(lambda: set(states()) <= {psutil.STATUS_ZOMBIE}, 5)
+
+    def have_ended():
+        running = (process for process in psutil.process_iter(["status"]) if process.pid in children)
+        return all(process.info["status"] == psutil.STATUS_ZOMBIE for process in running)
+
+    wait_until(have_ended, 5)
 
 
 def test_groups_that_hang_one_after_another_do_not_end_a_reward_that_still_answers():
@@ -120,18 +121,19 @@ def test_groups_that_hang_one_after_another_do_not_end_a_reward_that_still_answe
         ("pass", "It returned None"),
     ],
 )
-def test_r5_what_is_no_list_of_scores_is_a_clear_error(reward, body, said):
+def test_what_is_no_list_of_scores_is_a_clear_error(reward, body, said):
     with pytest.raises(RunError, match=f"(?s)failed on 2 of 2 samples.*{said}"):
         scored([reward(body)], "ab")
 
 
-def test_r5_a_file_that_exits_on_import_is_a_mistake(job, tmp_path, capsys):
-    (file := tmp_path / "script.py").write_text("raise SystemExit(0)")
+def test_a_file_that_exits_on_import_is_a_user_error(job, tmp_path, capsys):
+    file = tmp_path / "script.py"
+    file.write_text("raise SystemExit(0)")
     assert main(job.arguments(GRPO, {"env.rewards": [f"{file}:reward"]})) == 2
     assert "raised SystemExit" in capsys.readouterr().err
 
 
-def test_r5_whatever_is_logged_gives_strict_json(job, reward):
+def test_whatever_is_logged_gives_strict_json(job, reward):
     logs = reward("""
         kwargs["log_metric"](np.int64(3), np.nan)
         kwargs["log_extra"](np.str_("odd"), [{np.int64(1): [np.float32("nan")]}, np.arange(2), lambda: 0, "\\ud800"])
@@ -145,7 +147,7 @@ def test_r5_whatever_is_logged_gives_strict_json(job, reward):
     assert job.lines()[0]["train/logged/3"] is None
 
 
-def test_r6_a_dry_run_finds_a_typo_unless_told_not_to(job, reward, capsys):
+def test_a_dry_run_finds_a_typo_unless_told_not_to(job, reward, capsys):
     dry = GRPO | {"env.rewards": [reward("return [len(one) for one in completion]")], "dry_run": True}
     assert main(job.arguments(dry)) == 2
     errors = capsys.readouterr().err
@@ -154,7 +156,7 @@ def test_r6_a_dry_run_finds_a_typo_unless_told_not_to(job, reward, capsys):
     assert main(job.arguments(GRPO, dry_run=True)) == 0
 
 
-def test_r7_an_edited_reward_goes_on_with_a_warning_that_is_kept(job, reward, capsys):
+def test_an_edited_reward_goes_on_with_a_warning_that_is_kept(job, reward, capsys):
     settings = SIX_STEPS | {"env.rewards": [reward(f"return {EVEN_SHARE}")]}
     stop_after(job, 1, settings)
     stop_after(job, 2, settings)

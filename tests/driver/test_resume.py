@@ -1,4 +1,4 @@
-"""Whatever stops a run, the same command carries on as if nothing had happened. Holds R1-R3."""
+"""Whatever stops a run, the same command carries on as if nothing had happened."""
 
 import json
 import os
@@ -17,12 +17,23 @@ from nemo_rl_lite.data.cache.store import digest
 from nemo_rl_lite.data.prepare import prepare
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.run_directory import RunDirectory
-from nemo_rl_lite.driver.tracking.log import RunLogger
 from nemo_rl_lite.driver.train_client import TrainClient
 from nemo_rl_lite.errors import RunError, Saved, UserError, WorkerError
 from nemo_rl_lite.storage import checksums
 from tests.data.fixtures import text_of
-from tests.jobs import GRPO, MEGATRON, ROOT, SFT, Job, assert_same_run, finished, plan_for
+from tests.jobs import (
+    EVERY_STEP,
+    FOUR_STEPS,
+    GRPO,
+    MEGATRON,
+    ROOT,
+    SFT,
+    Job,
+    assert_same_run,
+    finished,
+    plan_for,
+    stop_after,
+)
 from tests.ranks import Ranks, policy_for
 from tests.tiny import save_rows, weights_in
 
@@ -32,42 +43,23 @@ RUNS = {
     "sft": SFT | SCHEDULE | {"sft.max_num_steps": 6},
     "grpo": GRPO | SCHEDULE | {"grpo.max_num_steps": 6, "kl": 0.1},
 }
-EVERY_STEP = {"checkpointing.save_period": 1}
-both = pytest.mark.parametrize("name", RUNS)
+each_algorithm = pytest.mark.parametrize("name", RUNS)
 
 
-@pytest.fixture(scope="module")
-def unbroken(model, rows, tmp_path_factory):
-    return {name: Job(model, rows, tmp_path_factory.mktemp(name)).run(run) for name, run in RUNS.items()}
-
-
-def stop_after(job, step, *settings, number=signal.SIGTERM):
-    real = RunLogger.step
-
-    def logged(self, at, *rest):
-        real(self, at, *rest)
-        if at == step:
-            os.kill(os.getpid(), number)
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Saved, match=f"after step {step} .* on {number.name}"):
-        patch.setattr(RunLogger, "step", logged)
-        job.run(*settings)
-
-
-@both
+@each_algorithm
 @pytest.mark.parametrize(("step", "number"), [(2, signal.SIGINT), (3, signal.SIGTERM), (4, signal.SIGUSR1)])
-def test_r1_a_resumed_run_is_the_unbroken_one_to_the_bit(job, unbroken, name, step, number):
+def test_a_resumed_run_is_the_unbroken_one_to_the_bit(job, baseline, name, step, number):
     stop_after(job, step, RUNS[name], number=number)
     assert job.checkpoints() == [f"step_{step}"]
-    assert_same_run(job.run(RUNS[name]), unbroken[name], tolerance=0)
+    assert_same_run(job.run(RUNS[name]), baseline(RUNS[name]), tolerance=0)
 
 
-@both
-def test_r1_each_leg_may_have_another_layout(job, unbroken, name):
+@each_algorithm
+def test_each_resume_may_have_another_layout(job, baseline, name):
     stop_after(job, 2, RUNS[name], {"tp": 2, "sp": True, "workers": 4})
     stop_after(job, 3, RUNS[name], {"cp": 3, "recompute": True})
     stop_after(job, 5, RUNS[name], {"tp": 4})
-    assert_same_run(job.run(RUNS[name]), unbroken[name])
+    assert_same_run(job.run(RUNS[name]), baseline(RUNS[name]))
 
 
 def test_bfloat16_resumes_from_its_master_weights(job):
@@ -76,8 +68,8 @@ def test_bfloat16_resumes_from_its_master_weights(job):
     assert_same_run(job.run(run), job.named("whole").run(run), tolerance=0)
 
 
-@both
-def test_r2_another_run_is_refused_with_what_changed(job, name, models, tmp_path):
+@each_algorithm
+def test_another_run_is_refused_with_what_changed(job, name, models, tmp_path):
     stop_after(job, 2, RUNS[name])
     before = job.lines()
     for change, named in [
@@ -90,32 +82,32 @@ def test_r2_another_run_is_refused_with_what_changed(job, name, models, tmp_path
     assert job.lines() == before and job.checkpoints() == ["step_2"]
 
 
-@both
-def test_r3_a_kill_during_a_save_leaves_the_old_checkpoint(job, unbroken, name, monkeypatch):
-    run, real = RUNS[name] | EVERY_STEP | {"checkpointing.keep_top_k": 1}, TrainClient.start_saving
+@each_algorithm
+def test_a_kill_during_a_save_leaves_the_old_checkpoint(job, baseline, name, monkeypatch):
+    run = RUNS[name] | EVERY_STEP | {"checkpointing.keep_top_k": 1}
+    real = TrainClient.start_saving
 
-    def die_before_sealing(worker):
+    def die_before_the_checksums(worker):
         checksums.write_checksums = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
-    def start_saving(policy, draft, final):
-        if final.name == "step_3":
-            policy.workers.apply(die_before_sealing)
-        real(policy, draft, final)
+    def start_saving(client, tmp_dir, final_dir):
+        if final_dir.name == "step_3":
+            client.workers.apply(die_before_the_checksums)
+        real(client, tmp_dir, final_dir)
 
     with monkeypatch.context() as patch, pytest.raises(WorkerError):
         patch.setattr(TrainClient, "start_saving", start_saving)
         job.run(run)
     assert job.checkpoints() == ["step_2"]
-    assert_same_run(job.run(run), unbroken[name], tolerance=0)
+    assert_same_run(job.run(run), baseline(RUNS[name]), tolerance=0)
     assert job.checkpoints() == ["step_6"]
 
 
-def test_a_finished_run_says_so_and_may_be_given_more_steps(job, capsys):
-    before = job.run(SFT).lines()
+def test_a_finished_run_says_so_and_may_be_given_more_steps(job, baseline, capsys):
+    before = job.copied_from(baseline(SFT)).lines()
     assert main(job.arguments(SFT)) == 0 and "has finished its 2 steps" in capsys.readouterr().out
     assert job.lines() == before
-    longer = SFT | {"sft.max_num_steps": 4}
-    assert_same_run(job.run(longer), job.named("whole").run(longer), tolerance=0)
+    assert_same_run(job.run(FOUR_STEPS), baseline(FOUR_STEPS), tolerance=0)
 
 
 def test_two_jobs_on_one_folder_are_refused(job):
@@ -139,28 +131,35 @@ def test_a_wall_clock_budget_saves_and_exits(job, monkeypatch):
     assert job.checkpoints() == ["step_3"]
 
 
-def test_a_damaged_checkpoint_is_named_and_an_older_one_is_used(job, unbroken, capsys):
+def test_a_damaged_checkpoint_is_named_and_an_older_one_is_used(job, baseline, capsys):
     stop_after(job, 3, RUNS["sft"], EVERY_STEP)
     file = next((job.folder / "checkpoints/step_3").glob("*.distcp"))
     with file.open("r+b") as stream:
         stream.seek(5000)
         stream.write(b"flipped")
-    assert_same_run(job.run(RUNS["sft"]), unbroken["sft"], tolerance=0)
+    assert_same_run(job.run(RUNS["sft"]), baseline(RUNS["sft"]), tolerance=0)
     assert f"{file} is damaged" in capsys.readouterr().err
 
 
 def test_the_ranks_share_the_checksums_of_a_resume_and_the_driver_reads_no_shard(job, monkeypatch):
     stop_after(job, 1, SFT, {"workers": 2})
-    by_driver, by_ranks = [], []
-    of_file, call = checksums.of_file, Ranks.call
+    by_driver = []
+    by_ranks = []
+    of_file = checksums.of_file
+    send = Ranks._send
 
-    def recorded(ranks, method, arguments):
-        if method == "checksums":
-            by_ranks.extend([file.name for file in files] for (files,) in arguments)
-        return call(ranks, method, arguments)
+    def record_read(file):
+        by_driver.append(file.suffix)
+        return of_file(file)
 
-    monkeypatch.setattr(checksums, "of_file", lambda file: by_driver.append(file.suffix) or of_file(file))
-    monkeypatch.setattr(Ranks, "call", recorded)
+    def record_call(ranks, rank, call):
+        if call.method == "checksums":
+            [files] = call.args
+            by_ranks.append([file.name for file in files])
+        send(ranks, rank, call)
+
+    monkeypatch.setattr(checksums, "of_file", record_read)
+    monkeypatch.setattr(Ranks, "_send", record_call)
     job.run(SFT, workers=2)
     assert by_driver and ".distcp" not in by_driver
     assert sorted(by_ranks) == [["__0_0.distcp"], ["__1_0.distcp"]]
@@ -169,10 +168,10 @@ def test_the_ranks_share_the_checksums_of_a_resume_and_the_driver_reads_no_shard
 def test_a_write_that_fails_names_its_file_and_loses_nothing_older(job, monkeypatch):
     real = TrainClient.start_saving
 
-    def start_saving(policy, draft, final):
-        if final.name == "step_2":
-            policy.workers.apply(lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16)))
-        real(policy, draft, final)
+    def start_saving(client, tmp_dir, final_dir):
+        if final_dir.name == "step_2":
+            client.workers.apply(lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16)))
+        real(client, tmp_dir, final_dir)
 
     monkeypatch.setattr(TrainClient, "start_saving", start_saving)
     with pytest.raises(RunError, match=r"^Could not write .*step_2.*distcp"):
@@ -202,7 +201,8 @@ def test_any_checkpoint_exports_with_its_tokenizer_and_stop_tokens(job, tmp_path
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
     """Two steps under TP 2, as the first release stored them. Never write these files anew."""
     stored = shutil.copytree(ROOT / "tests/formats/1", tmp_path / "stored")
-    job, settings = Job(stored / "model", stored / "rows.jsonl", stored / "run"), SFT | {"sft.max_num_steps": 4}
+    job = Job(stored / "model", stored / "rows.jsonl", stored / "run")
+    settings = FOUR_STEPS
     assert json.loads((job.folder / "checkpoints/step_2/checkpoint.json").read_text())["format"] == 1
     before = job.lines()
     # That release took this model's tokenizer as transformers rebuilds it, and the run keeps to that at every resume.
@@ -219,7 +219,8 @@ def with_history(tmp_path):
 
 
 def test_a_run_of_format_1_whose_tokens_change_says_why_and_exports_or_goes_on(with_history, tmp_path):
-    job, before = with_history, with_history.lines()
+    job = with_history
+    before = job.lines()
     settings = {"algorithm": "sft", "policy.train_global_batch_size": 4, "sft.max_num_steps": 2}
     with pytest.raises(UserError, match=r"(?s)'history' gives the earlier turns.*resume_with_new_tokens=true.*export"):
         job.run(settings)
@@ -230,14 +231,16 @@ def test_a_run_of_format_1_whose_tokens_change_says_why_and_exports_or_goes_on(w
     assert [first] == before and second["train/tokens"] > first["train/tokens"]
 
 
-def test_a_run_of_format_1_resumes_with_what_it_left_out_left_out(with_history):
+def test_a_run_of_format_1_resumes_if_told_to_leave_out_the_same_column(with_history):
     settings = {"algorithm": "sft", "policy.train_global_batch_size": 4, "sft.max_num_steps": 2}
     assert [line["step"] for line in with_history.run(settings, {"data.leave_out": ["history"]}).lines()] == [1, 2]
 
 
 def test_a_cache_of_format_1_is_rebuilt_and_is_opened_only_if_it_cannot_be(with_history):
-    job, folder = with_history, with_history.rows.parent / "cache"
-    [tokenizer], [rows] = ([file.parent for file in folder.glob(f"v1/*/{name}")] for name in ("*.jinja", "tokens.bin"))
+    job = with_history
+    folder = job.rows.parent / "cache"
+    [tokenizer] = [file.parent for file in folder.glob("v1/*/*.jinja")]
+    [rows] = [file.parent for file in folder.glob("v1/*/tokens.bin")]
     # Its pointers are named by absolute paths, and so are made here, as that release made them.
     recipe = json.loads((tokenizer / "facts.json").read_text())["identity"], ("sft", 128, False), None, None, None
     for name, entry in [(([job.model] * 2, None, {}), tokenizer), ((recipe, job.rows, None, "train"), rows)]:

@@ -8,13 +8,13 @@ import pytest
 from nemo_rl_lite.config.policy import KernelsConfig
 from nemo_rl_lite.doctor.models import SHAPES, save_models
 from nemo_rl_lite.driver.run import run
-from tests.driver.test_resume import stop_after
-from tests.jobs import GRPO, MEGATRON, SFT, assert_same_run
+from tests.jobs import GRPO, MEGATRON, SFT, assert_same_run, stop_after
 from tests.ranks import forked
 from tests.tiny import save_model, save_tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("many_gpus")]
-GENERATION, FP8 = "policy.generation", f"{MEGATRON}.fp8_cfg"
+GENERATION = "policy.generation"
+FP8 = f"{MEGATRON}.fp8_cfg"
 ON_GPU = {"device": "cuda", "workers": 1, "lr": 1e-4}
 RUN = GRPO | ON_GPU | {f"{GENERATION}.max_new_tokens": 40, "grpo.max_num_steps": 3}
 LORA = {f"{MEGATRON}.peft.enabled": True, "kl": 0.1}
@@ -78,7 +78,8 @@ def test_the_other_dense_families_run(wide, family):
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
 def test_float32_gives_the_cpu_s_run(wide, family):
-    job, settings = wide(family), RUN | {"precision": "float32"}
+    job = wide(family)
+    settings = RUN | {"precision": "float32"}
     assert_same_run(job.run(settings), job.named("cpu").run(settings, device="cpu"), 1e-3)
 
 

@@ -2,6 +2,10 @@
 
 import json
 import sys
+import time
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from html import unescape
 
 import numpy as np
@@ -9,55 +13,112 @@ import pytest
 
 from nemo_rl_lite.algorithms.advantages import group_advantages
 from nemo_rl_lite.data.tokenization.completions import CompletionReader
+from nemo_rl_lite.driver import step_metrics
+from nemo_rl_lite.driver.generation_client import GenerationClient
 from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
+from nemo_rl_lite.driver.rollout.source import RolloutSource
+from nemo_rl_lite.driver.run import run
 from nemo_rl_lite.driver.tracking import lines
+from nemo_rl_lite.driver.train_client import TrainClient
 from tests.data.fixtures import write_jsonl
-from tests.driver.test_resume import stop_after
-from tests.jobs import GRPO, ROOT, SFT, finished
+from tests.jobs import FOUR_STEPS, GRPO, ROOT, SFT, Job, finished, stop_after
+from tests.ranks import Ranks
 
-FOUR_STEPS = SFT | {"sft.max_num_steps": 4}
 HOSTILE = "</script></div><script>document.title = 'ran'</script><img src=x onerror=\"document.title='ran'\">"
 
 
-def resumed(job, settings):
-    stop_after(job, 2, FOUR_STEPS, settings)
-    return [(line["step"], pytest.approx(line["train/loss"])) for line in job.run(FOUR_STEPS, settings).lines()]
+shares_the_tracked_run = pytest.mark.xdist_group("trackers")
+shares_the_report = pytest.mark.xdist_group("report")
 
 
-def test_tensorboard_continues_its_curve(job):
+@dataclass
+class TrackedRun:
+    """A run with every tracker on, and what the trackers said after each time that it ended."""
+
+    job: Job
+    mlflow_uri: str
+    mlflow_statuses: list[str] = field(default_factory=list)
+    wandb_exit_codes: list[int] = field(default_factory=list)
+
+    def mlflow_client(self):
+        from mlflow import MlflowClient
+
+        return MlflowClient(self.mlflow_uri)
+
+    def note_mlflow_status(self):
+        run_id = json.loads((self.job.folder / "mlflow_run.json").read_text())["id"]
+        self.mlflow_statuses.append(self.mlflow_client().get_run(run_id).info.status)
+
+    def losses(self):
+        return [(line["step"], pytest.approx(line["train/loss"])) for line in self.job.lines()]
+
+
+@pytest.fixture(scope="module")
+def tracked(model, rows, tmp_path_factory):
+    """The run is stopped after step 2, takes its other steps but fails in its export, and then finishes."""
+    import wandb
+
+    folder = tmp_path_factory.mktemp("tracked")
+    result = TrackedRun(Job(model, rows, folder / "run"), f"sqlite:///{folder}/mlflow.db")
+    settings = FOUR_STEPS | {f"logger.{name}_enabled": True for name in ("tensorboard", "mlflow", "wandb")}
+    settings["logger.mlflow.tracking_uri"] = result.mlflow_uri
+    finish = wandb.Run.finish
+
+    def record_exit_code(wandb_run, exit_code):
+        result.wandb_exit_codes.append(exit_code)
+        finish(wandb_run, exit_code)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("WANDB_MODE", "offline")
+        for name in ("CONFIG", "CACHE", "DATA"):
+            patch.setenv(f"WANDB_{name}_DIR", str(folder))
+        patch.setattr(wandb.Run, "finish", record_exit_code)
+
+        stop_after(result.job, 2, settings)
+        result.note_mlflow_status()
+        with patch.context() as failing, pytest.raises(ZeroDivisionError):
+            failing.setattr(Policy, "export_hf", lambda *_: 1 / 0)
+            result.job.run(settings)
+        result.note_mlflow_status()
+        result.job.run(settings)
+        result.note_mlflow_status()
+    assert len(result.losses()) == 4
+    return result
+
+
+@shares_the_tracked_run
+def test_tensorboard_continues_its_curve(tracked):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    expected = resumed(job, {"logger.tensorboard_enabled": True})
-    events = EventAccumulator(str(job.folder / "tensorboard")).Reload()
-    assert [(event.step, event.value) for event in events.Scalars("train/loss")] == expected
+    events = EventAccumulator(str(tracked.job.folder / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("train/loss")] == tracked.losses()
 
 
-def test_mlflow_continues_its_run(job, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    uri = f"sqlite:///{tmp_path}/mlflow.db"
-    expected = resumed(job, {"logger.mlflow_enabled": True, "logger.mlflow.tracking_uri": uri})
-    from mlflow import MlflowClient
-
-    client = MlflowClient(uri)
-    [run] = client.search_runs([client.get_experiment_by_name("nemo_rl_lite").experiment_id])
-    assert [(one.step, one.value) for one in client.get_metric_history(run.info.run_id, "train/loss")] == expected
+@shares_the_tracked_run
+def test_mlflow_continues_its_run(tracked):
+    client = tracked.mlflow_client()
+    [only_run] = client.search_runs([client.get_experiment_by_name("nemo_rl_lite").experiment_id])
+    history = client.get_metric_history(only_run.info.run_id, "train/loss")
+    assert [(metric.step, metric.value) for metric in history] == tracked.losses()
 
 
-def offline_wandb(monkeypatch, folder):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(folder))
-
-
-def test_wandb_continues_under_one_id(job, tmp_path, monkeypatch):
-    offline_wandb(monkeypatch, tmp_path)
-    resumed(job, {"logger.wandb_enabled": True})
-    stored = sorted(job.folder.glob("wandb/offline-run-*/*.wandb"))
+@shares_the_tracked_run
+def test_wandb_continues_under_one_id(tracked):
+    stored = sorted(tracked.job.folder.glob("wandb/offline-run-*/*.wandb"))
     assert len({file.name for file in stored}) == 1
     logged = b"".join(file.read_bytes() for file in stored)
-    assert all(json.dumps(line["train/loss"]).encode() in logged for line in job.lines())
+    assert all(json.dumps(line["train/loss"]).encode() in logged for line in tracked.job.lines())
 
 
+@shares_the_tracked_run
+def test_trackers_show_how_a_run_ended(tracked):
+    assert tracked.mlflow_statuses == ["KILLED", "FAILED", "FINISHED"]
+    assert tracked.wandb_exit_codes == [1, 1, 0]
+
+
+@shares_the_tracked_run  # which has imported mlflow
 def test_a_tracker_that_fails_does_not_end_the_run(job, capsys):
     job.run(SFT, {"logger.mlflow_enabled": True, "logger.mlflow.tracking_uri": "nonsense://nowhere"})
     assert "mlflow failed, and the run goes on" in capsys.readouterr().err and (job.folder / "hf").is_dir()
@@ -69,25 +130,79 @@ def test_each_step_logs_its_speed_and_a_chosen_one_is_profiled(job):
     assert sum(phases) == pytest.approx(line["time/step"]) and min(phases) > 0
     assert 0 < line["perf/mfu"] < 1 and line["perf/tokens_per_second"] > 0 and line["perf/peak_memory_gib"] > 0
     [trace] = (job.folder / "profiles").iterdir()
-    assert trace.name == "step_2.json" and any(
-        "aten::" in one["name"] for one in json.loads(trace.read_bytes())["traceEvents"]
-    )
+    assert trace.name == "step_2.json"
+    assert any("aten::" in event["name"] for event in json.loads(trace.read_bytes())["traceEvents"])
 
 
-@pytest.fixture
-def hostile_report(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(CompletionReader, "texts", lambda _, rows, __: [HOSTILE] * len(rows))
-    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": HOSTILE, "answer": HOSTILE}])
-    job.run(GRPO, {"data.train.data_path": str(rows), "data.validation.data_path": str(rows)}, length=256)
+class SkippingClock:
+    """Stands in for the module `time`. It runs as usual, and skips ahead within chosen methods."""
+
+    def __init__(self):
+        self.skipped = 0
+
+    def perf_counter(self):
+        return time.perf_counter() + self.skipped
+
+    def slow_down(self, patch, owner, name, seconds):
+        method = getattr(owner, name)
+
+        def slow_method(*arguments, **options):
+            self.skipped += seconds
+            return method(*arguments, **options)
+
+        patch.setattr(owner, name, slow_method)
+
+
+def slow_down_the_optimizer(worker):
+    clock = SkippingClock()
+    patch = pytest.MonkeyPatch()
+    patch.setattr(sys.modules[type(worker).__module__], "time", clock)
+    clock.slow_down(patch, worker.backend, "optimizer_step", 1_000)
+
+
+def test_time_is_counted_under_the_phase_that_took_it(job, monkeypatch):
+    clock = SkippingClock()
+    monkeypatch.setattr(step_metrics, "time", clock)
+    clock.slow_down(monkeypatch, GenerationClient, "sample", 2_000)
+    clock.slow_down(monkeypatch, RewardPool, "score", 4_000)
+    clock.slow_down(monkeypatch, Policy, "store_logprobs", 8_000)
+    clock.slow_down(
+        monkeypatch, TrainClient, "train_step", 17_000
+    )  # of which the worker says 1,000 are the optimizer's
+    clock.slow_down(monkeypatch, RolloutSource, "log", 32_000)  # in no phase
+
+    @contextmanager
+    def start_workers(plan, model_folder):
+        with Ranks(plan, model_folder) as ranks:
+            ranks.apply(slow_down_the_optimizer)
+            yield ranks
+
+    run(job.plan(GRPO, kl=0.1), lambda plan, _: nullcontext(partial(start_workers, plan)))
+    thousands = {"sampling": 2, "rewards": 4, "logprobs": 8, "training": 16, "optimizer": 1, "overhead": 32, "step": 63}
+    expected = {f"time/{phase}": 1_000 * count for phase, count in thousands.items()}
+    assert len(job.lines()) == 2
+    for line in job.lines():
+        assert {name: line[name] for name in expected} == pytest.approx(expected, abs=200)
+
+
+@pytest.fixture(scope="module")
+def hostile_report(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hostile")
+    rows = write_jsonl(folder / "rows.jsonl", [{"prompt": HOSTILE, "answer": HOSTILE}])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CompletionReader, "texts", lambda _, completions, __: [HOSTILE] * len(completions))
+        job = Job(model, rows, folder / "run").run(GRPO, {"data.validation.data_path": str(rows)}, length=256)
     return job.folder / "report.html"
 
 
+@shares_the_report
 def test_text_in_the_report_stays_text(hostile_report):
     page = hostile_report.read_text()
     assert "<script" not in page and "<img" not in page and unescape(page).count(HOSTILE) == 3 * (2 * 4 + 1)
     assert "train/reward" in page and "<polyline" in page and "http" not in page.replace("http-equiv", "")
 
 
+@shares_the_report
 def test_a_browser_shows_the_reward_first_and_runs_none_of_the_text(hostile_report):
     command = ["unshare", "--net", "--map-root-user", sys.executable, ROOT / "tests/browser.py", hostile_report]
     seen = json.loads(finished(command).stdout)
@@ -148,30 +263,8 @@ def test_a_limit_on_validation_rows_leaves_out_no_source(job, rows, tmp_path, ca
     assert "2 of 11 to validate" in capsys.readouterr().out
 
 
-def test_w8_trackers_show_how_a_run_ended(job, tmp_path, monkeypatch):
-    import wandb
-    from mlflow import MlflowClient
-
-    monkeypatch.chdir(tmp_path)
-    offline_wandb(monkeypatch, tmp_path)
-    uri, codes, finish = f"sqlite:///{tmp_path}/mlflow.db", [], wandb.Run.finish
-    monkeypatch.setattr(wandb.Run, "finish", lambda run, exit_code: codes.append(exit_code) or finish(run, exit_code))
-    both = {"logger.mlflow_enabled": True, "logger.mlflow.tracking_uri": uri, "logger.wandb_enabled": True}
-
-    def shown():
-        return MlflowClient(uri).get_run(json.loads((job.folder / "mlflow_run.json").read_text())["id"]).info.status
-
-    stop_after(job, 1, SFT, both)
-    assert (shown(), codes) == ("KILLED", [1])
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Policy, "export_hf", lambda *_: 1 / 0)
-        job.run(SFT, both)
-    assert (shown(), codes) == ("FAILED", [1, 1])
-    job.run(SFT, both)
-    assert (shown(), codes) == ("FINISHED", [1, 1, 0])
-
-
 def test_a_line_that_a_kill_cut_short_is_dropped(tmp_path):
-    (file := tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}\n{"ste')
+    file = tmp_path / "metrics.jsonl"
+    file.write_text('{"step": 1}\n{"step": 2}\n{"ste')
     lines.rewind(file, 2)
     assert file.read_text() == '{"step": 1}\n{"step": 2}\n'

@@ -1,10 +1,13 @@
-"""Padding, packing and dealing. Holds P1-P3, P5 and P6."""
+"""Padding, packing, and the assignment of microbatches to DP ranks."""
+
+import math
 
 import numpy as np
 import pytest
 
 from nemo_rl_lite.data.prepare import prepare
 from nemo_rl_lite.driver.microbatching import assign_microbatches
+from nemo_rl_lite.errors import SettingsError
 from nemo_rl_lite.planning.layout import FP8_BLOCKS, Layout, Padding
 from nemo_rl_lite.planning.packing import pack, segment_lengths, to_segments
 from nemo_rl_lite.protocol.types import Sample
@@ -13,7 +16,7 @@ from tests.jobs import MEGATRON, SFT, plan_for
 from tests.tiny import random_samples, save_tiny_model
 
 
-def row(length):
+def sample_of_length(length):
     return Sample(np.arange(length), np.arange(length) > 0)
 
 
@@ -27,7 +30,7 @@ def random_batch(random):
 
 
 @pytest.mark.parametrize("shape", ["chat", "plain"])
-def test_p1_all_rows_are_padded_to_32_at_cp_16(job, tmp_path, shape):
+def test_all_rows_are_padded_to_32_at_cp_16(job, tmp_path, shape):
     texts = ["1 " * count for count in (1, 7, 18, 30)]
     rows = [{"messages": [user(text), assistant(text)]} if shape == "chat" else {"text": text} for text in texts]
     plan = job.plan(SFT, {"data.train.data_path": str(write_jsonl(tmp_path / "rows.jsonl", rows))}, cp=16, length=256)
@@ -36,27 +39,30 @@ def test_p1_all_rows_are_padded_to_32_at_cp_16(job, tmp_path, shape):
     for together in (*([sample] for sample in samples), samples):
         for rank in range(16):
             chunks = pack(to_segments(together), plan.padding, 16, rank).own.query_lengths
-            assert (32 * chunks[: 2 * len(together) : 2]).tolist() == [
-                -(-(len(one.tokens) - 1) // 32) * 32 for one in together
-            ]
+            padded_lengths = 32 * chunks[: 2 * len(together) : 2]
+            assert padded_lengths.tolist() == [32 * math.ceil((len(sample.tokens) - 1) / 32) for sample in together]
 
 
 @pytest.mark.parametrize(("divisor", "length"), [(1, 32), (2, 32), (6, 48)])
-def test_p2_a_microbatch_is_a_multiple_of_16_and_of_the_divisor(model, divisor, length):
-    assert packed_length([row(8), row(12)], plan_for(model, divisor=divisor).padding) == length
+def test_a_microbatch_is_a_multiple_of_16_and_of_the_divisor(model, divisor, length):
+    assert (
+        packed_length([sample_of_length(8), sample_of_length(12)], plan_for(model, divisor=divisor).padding) == length
+    )
 
 
-def test_p3_padding_may_pass_the_maximum_length(model):
-    batch = pack(to_segments([row(100)]), plan_for(model, divisor=32, length=100).padding)
+def test_padding_may_pass_the_maximum_length(model):
+    batch = pack(to_segments([sample_of_length(100)]), plan_for(model, divisor=32, length=100).padding)
     assert len(batch.tokens) == 128 and batch.targets.tolist() == list(range(1, 100))
 
 
-def test_p5_the_packer_counts_padded_lengths():
-    assert sorted(map(len, assign_microbatches([row(10)] * 3, Padding.resolve(Layout(), 16), 40, dp=1)[0])) == [1, 2]
+def test_the_packer_counts_padded_lengths():
+    assert sorted(
+        map(len, assign_microbatches([sample_of_length(10)] * 3, Padding.resolve(Layout(), 16), 40, dp=1)[0])
+    ) == [1, 2]
 
 
-def test_p6_each_rank_s_share_is_whole_fp8_blocks():
-    assert packed_length([row(70)], Padding.resolve(Layout(tp=2, sp=True), fp8_recipe="mxfp8")) == 128
+def test_each_rank_s_share_is_whole_fp8_blocks():
+    assert packed_length([sample_of_length(70)], Padding.resolve(Layout(tp=2, sp=True), fp8_recipe="mxfp8")) == 128
 
 
 @pytest.fixture(scope="module")
@@ -66,17 +72,18 @@ def large_model(tmp_path_factory):
 
 
 def random_layout(random):
-    tp, cp = int(random.choice([1, 2, 3, 4, 8])), int(random.choice([1, 2, 3, 4, 16]))
+    tp = int(random.choice([1, 2, 3, 4, 8]))
+    cp = int(random.choice([1, 2, 3, 4, 16]))
     divisor = int(random.choice([0, 0, 6, 64, 96])) or None
     return {"tp": tp, "cp": cp, "sp": bool(random.integers(2)), "divisor": divisor, "workers": tp * cp}
 
 
 def test_every_accepted_plan_keeps_megatron_s_and_transformer_engine_s_shape_rules(large_model):
-    from nemo_rl_lite.errors import SettingsError
-
-    random, accepted = np.random.default_rng(0), 0
+    random = np.random.default_rng(0)
+    accepted = 0
     for _ in range(300):
-        layout, recipe = random_layout(random), random.choice([None, *FP8_BLOCKS])
+        layout = random_layout(random)
+        recipe = random.choice([None, *FP8_BLOCKS])
         fp8 = {f"{MEGATRON}.fp8_cfg.enabled": True, f"{MEGATRON}.fp8_cfg.fp8_recipe": recipe} if recipe else {}
         try:
             plan = plan_for(
@@ -84,8 +91,10 @@ def test_every_accepted_plan_keeps_megatron_s_and_transformer_engine_s_shape_rul
             )
         except SettingsError:
             continue
-        accepted, samples, tp, cp = accepted + 1, random_batch(random), layout["tp"], layout["cp"]
-        shards = tp if layout["sp"] else 1
+        accepted += 1
+        samples = random_batch(random)
+        cp = layout["cp"]
+        shards = layout["tp"] if layout["sp"] else 1
         for members in assign_microbatches(samples, plan.padding, plan.microbatch_tokens, 1)[0]:
             segments = to_segments([samples[index] for index in members])
             batches = [pack(segments, plan.padding, cp, rank) for rank in range(cp)]
@@ -100,36 +109,51 @@ def test_every_accepted_plan_keeps_megatron_s_and_transformer_engine_s_shape_rul
     assert accepted > 100
 
 
+def queries_and_keys(spans):
+    if not spans:
+        return []
+    queries = np.split(spans.queries, spans.query_lengths.cumsum())
+    keys = np.split(spans.keys, spans.key_lengths.cumsum())
+    return zip(queries, keys, strict=True)
+
+
+def tokens_seen_by_queries(batch, tokens):
+    """A query sees the whole of its shared prefix, and its own segment up to itself."""
+    seen = {query: [] for query in range(len(batch.tokens))}
+    for queries, keys in queries_and_keys(batch.prefix_spans):
+        for query in queries:
+            seen[query] += tokens[keys].tolist()
+    for queries, keys in queries_and_keys(batch.own):
+        for from_the_end, query in enumerate(queries[::-1]):
+            seen[query] += tokens[keys[: len(keys) - from_the_end]].tolist()
+    return seen
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_each_target_appears_once_and_sees_exactly_its_own_past(seed):
     random = np.random.default_rng(seed)
-    samples, cp = random_batch(random), int(random.integers(1, 5))
+    samples = random_batch(random)
+    cp = int(random.integers(1, 5))
     batches = [pack(to_segments(samples), Padding.resolve(Layout(cp=cp)), cp, rank) for rank in range(cp)]
-    tokens, found = np.concatenate([batch.tokens for batch in batches]), {}
+    tokens = np.concatenate([batch.tokens for batch in batches])
+    found = {}
     for batch in batches:
-        seen = {query: [] for query in range(len(batch.tokens))}
-        for spans, causal in ((batch.prefix_spans, False), (batch.own, True)):
-            split = (
-                (
-                    np.split(spans.queries, spans.query_lengths.cumsum()),
-                    np.split(spans.keys, spans.key_lengths.cumsum()),
-                )
-                if spans
-                else ([], [])
-            )
-            for queries, keys in zip(*split, strict=True):
-                for back, query in enumerate(queries[::-1]):
-                    seen[query] += tokens[keys[: len(keys) - back * causal]].tolist()
-        for at, target, rank in zip(batch.trained_at, batch.targets, batch.target_indices, strict=True):
-            assert rank not in found and batch.positions[at] == len(seen[at]) - 1
-            found[rank] = [*seen[at], target]
-    assert found == dict(enumerate(one.tokens[: at + 1].tolist() for one in samples for at in np.flatnonzero(one.mask)))
+        seen = tokens_seen_by_queries(batch, tokens)
+        for query, target, index in zip(batch.trained_at, batch.targets, batch.target_indices, strict=True):
+            assert index not in found and batch.positions[query] == len(seen[query]) - 1
+            found[index] = [*seen[query], target]
+    expected = []
+    for sample in samples:
+        expected += [sample.tokens[: position + 1].tolist() for position in np.flatnonzero(sample.mask)]
+    assert found == dict(enumerate(expected))
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_dealing_keeps_its_invariants(seed):
+def test_dp_ranks_get_every_sample_once_in_equally_many_microbatches_that_fit(seed):
     random = np.random.default_rng(seed)
-    samples, dp, budget = random_batch(random), int(random.integers(1, 6)), 16 * int(random.integers(1, 20))
+    samples = random_batch(random)
+    dp = int(random.integers(1, 6))
+    budget = 16 * int(random.integers(1, 20))
     padding = Padding.resolve(Layout(), int(random.choice([1, 4, 16])))
     ranks = assign_microbatches(samples, padding, budget, dp)
     assert len(ranks) == dp and len(set(map(len, ranks))) == 1

@@ -14,8 +14,7 @@ from nemo_rl_lite.cli import main
 from nemo_rl_lite.errors import SettingsError
 from nemo_rl_lite.models import hf_writer
 from nemo_rl_lite.planning.layout import Layout
-from tests.driver.test_resume import stop_after
-from tests.jobs import GRPO, MOE_LAYOUTS, Job, assert_same_run, pairings, plan_for
+from tests.jobs import GRPO, MOE_LAYOUTS, Job, assert_same_run, pairings, plan_for, stop_after
 from tests.ranks import policy_for
 from tests.tiny import MOE_FAMILIES, load_hf, random_samples, save_tiny_model, weights_in
 from tests.worker.generation.test_sampling import as_samples, assert_trainer_agrees, requests

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from nemo_rl_lite.cli import main
-from tests.driver.test_resume import stop_after
-from tests.jobs import GRPO, MEGATRON, STEADY, assert_same_run, plan_for
+from tests.jobs import GRPO, MEGATRON, STEADY, assert_same_run, plan_for, stop_after
 from tests.ranks import policy_for
 from tests.tiny import hf_logprobs, load_hf, random_samples, weights_in
 from tests.worker.probes import NLL, gradients

@@ -9,8 +9,7 @@ import torch
 
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.errors import SettingsError
-from tests.driver.test_resume import stop_after
-from tests.jobs import GRPO, MEGATRON, MOE_LAYOUTS, STEADY, assert_same_run, plan_for
+from tests.jobs import GRPO, MEGATRON, MOE_LAYOUTS, STEADY, assert_same_run, plan_for, stop_after
 from tests.ranks import policy_for
 from tests.tiny import hf_logprobs, load_hf, random_samples, weights_in
 from tests.worker.generation.test_sampling import as_samples, assert_trainer_agrees, requests
