@@ -11,7 +11,7 @@ from nemo_rl_lite.preflight import make_plan
 from tests.data.fixtures import write_jsonl
 from tests.jobs import GRPO, MEGATRON, ROOT, finished
 from tests.ranks import forked
-from tests.tiny import load_hf
+from tests.tiny import load_hf, save_tiny_model
 
 EXAMPLES = ROOT / "examples"
 
@@ -21,7 +21,7 @@ def test_the_custom_reward_scores_every_sample(job):
     assert line["train/reward_failures"] == 0 and line["train/rewards/right_and_brief"] == line["train/reward"] < 0
 
 
-def test_the_calculator_is_called_and_only_sampled_tokens_are_trained_across_turns(job, models, tmp_path, monkeypatch):
+def test_the_calculator_is_called_and_only_sampled_tokens_are_trained_across_turns(job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(EXAMPLES)
     finished([sys.executable, "examples/calculator/make_data.py"])
@@ -31,8 +31,9 @@ def test_the_calculator_is_called_and_only_sampled_tokens_are_trained_across_tur
         [point] = composer.points([f"+recipe={recipe}", "cluster.device=cpu", *overrides], sweep=False)
         run(make_plan(composer.settings(point)), forked)
 
-    model = f"policy.model_name={models('wide')}"
-    run_recipe("calculator-warm-up", model, "sft.max_num_steps=60", f"{MEGATRON}.optimizer.lr=3e-3")
+    model = save_tiny_model("qwen3", tmp_path / "model", hidden_size=128, intermediate_size=256, head_dim=32)
+    warm_up = ["sft.max_num_steps=60", f"{MEGATRON}.optimizer.lr=6e-3"]
+    run_recipe("calculator-warm-up", f"policy.model_name={model}", *warm_up)
     run_recipe("calculator", "grpo.max_num_steps=1", "grpo.max_val_samples=2", "policy.generation.max_new_tokens=96")
     line = job.named("outputs/calculator").lines()[-1]
     assert line["train/tool_calls"] > 0 and line["train/logprob_error"] < 1e-4
