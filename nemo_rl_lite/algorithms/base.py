@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
+from itertools import batched
 from typing import TYPE_CHECKING, ClassVar
 
 from nemo_rl_lite.config.section import Count, CountOrZero, Section
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
     from nemo_rl_lite.driver.policy import Policy
     from nemo_rl_lite.driver.rollout.source import RolloutSource
     from nemo_rl_lite.driver.step_metrics import StepMetrics
+
+VALIDATION_CHUNK_ROWS = 1024
+"""Rows that are held in memory at once."""
 
 
 class RowFormat(StrEnum):
@@ -112,6 +117,28 @@ class Algorithm[Config: LoopConfig](ABC):
     @abstractmethod
     def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> None:
         """Adds `val/` metrics for these rows of `self.data.validation`."""
+
+
+class SupervisedAlgorithm[Config: LoopConfig](Algorithm[Config]):
+    """An algorithm that trains on the rows' own replies. It is validated by their negative log-likelihood."""
+
+    row_format = RowFormat.DEMONSTRATIONS
+
+    def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> None:
+        validation = self.data.validation
+        assert validation
+        losses: dict[str, float] = defaultdict(float)
+        tokens: Counter[str] = Counter()
+        for chunk in batched(rows, VALIDATION_CHUNK_ROWS):
+            samples = [validation.sample(row) for row in chunk]
+            for row, sample, logprobs in zip(chunk, samples, self.policy.logprobs(samples), strict=True):
+                source = validation.source(row)
+                losses[source] -= float(logprobs.sum(dtype=float))
+                tokens[source] += sample.trained_tokens
+        metrics.values["val/loss"] = sum(losses.values()) / tokens.total()
+        if validation.is_mix:
+            for source, loss in losses.items():
+                metrics.values[f"val/sources/{source}/loss"] = loss / tokens[source]
 
 
 class RolloutAlgorithm[Config: RolloutConfig](Algorithm[Config]):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import batched
 from typing import TYPE_CHECKING
 
-from nemo_rl_lite.algorithms.base import Algorithm, LoopConfig, RowFormat
+from nemo_rl_lite.algorithms.base import LoopConfig, SupervisedAlgorithm
 from nemo_rl_lite.protocol.batch import Batch
 from nemo_rl_lite.protocol.losses import NegativeLogLikelihood
 from nemo_rl_lite.protocol.types import Update
@@ -17,9 +16,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from nemo_rl_lite.driver.step_metrics import StepMetrics
-
-VALIDATION_CHUNK_ROWS = 1024
-"""Rows that are held in memory at once."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +31,11 @@ class LikelihoodBySource:
         return losses, metrics
 
 
-class Sft(Algorithm[LoopConfig]):
+class Sft(SupervisedAlgorithm[LoopConfig]):
     """Minimises the negative log-likelihood of the rows' trained tokens."""
 
     name = "sft"
     config_class = LoopConfig
-    row_format = RowFormat.DEMONSTRATIONS
 
     def step(self, step: int, learning_rate: float, metrics: StepMetrics) -> None:
         train = self.data.train
@@ -53,22 +48,6 @@ class Sft(Algorithm[LoopConfig]):
                 update = self.policy.train_step(batch, NegativeLogLikelihood(), learning_rate)
         metrics.add_update(update, batch)
         metrics.count_tokens(batch)
-
-    def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> None:
-        validation = self.data.validation
-        assert validation
-        losses: dict[str, float] = defaultdict(float)
-        tokens: Counter[str] = Counter()
-        for chunk in batched(rows, VALIDATION_CHUNK_ROWS):
-            samples = [validation.sample(row) for row in chunk]
-            for row, sample, logprobs in zip(chunk, samples, self.policy.logprobs(samples), strict=True):
-                source = validation.source(row)
-                losses[source] -= float(logprobs.sum(dtype=float))
-                tokens[source] += sample.trained_tokens
-        metrics.values["val/loss"] = sum(losses.values()) / tokens.total()
-        if validation.is_mix:
-            for source, loss in losses.items():
-                metrics.values[f"val/sources/{source}/loss"] = loss / tokens[source]
 
     def _update_by_source(self, batch: Batch, sources: list[str], learning_rate: float) -> Update:
         tokens: Counter[str] = Counter()
