@@ -11,7 +11,7 @@ import tempfile
 import threading
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
@@ -23,9 +23,9 @@ import numpy as np
 
 from nemo_rl_lite.algorithms.base import RowFormat
 from nemo_rl_lite.data.cache.indexed_dataset import write_index
-from nemo_rl_lite.data.dataset import NUMBERS
-from nemo_rl_lite.data.formats.columns import Decimal
-from nemo_rl_lite.data.formats.detect import recognise
+from nemo_rl_lite.data.dataset import ROW_NUMBERS_FILE
+from nemo_rl_lite.data.formats.columns import JsonFloat
+from nemo_rl_lite.data.formats.detect import parse_row
 from nemo_rl_lite.data.readers.records import Record
 from nemo_rl_lite.data.row import DropRow, Note
 from nemo_rl_lite.data.sources import Source
@@ -39,24 +39,35 @@ _MAX_WORKERS = 16  # about as many as the one reader can feed
 
 @dataclass
 class Chunk:
+    """The encoded rows of some consecutive records, and counts of what happened to them."""
     tokens: array = field(default_factory=lambda: array("i"))
     lengths: array = field(default_factory=lambda: array("i"))
-    notes: list[bytes] = field(default_factory=list)
-    """For each row, its mask in SFT; its pickled prompt and columns in GRPO."""
+    payloads: list[bytes] = field(default_factory=list)
+    """For each row, its loss mask, or for a prompt its pickled content and columns."""
     kept: bytearray = field(default_factory=bytearray)
     """For each record, whether it gave a row."""
     columns: set[str] = field(default_factory=set)
     dropped: Counter[str] = field(default_factory=Counter)
     seen: set[str] = field(default_factory=set)
     used: set[str] = field(default_factory=set)
-    """Of the columns that were seen."""
-    remarks: Counter[Note] = field(default_factory=Counter)
+    """The columns in `seen` that decided some row's tokens."""
+    notes: Counter[Note] = field(default_factory=Counter)
+
+    def add_counts(self, other: "Chunk") -> None:
+        """Adds all but the tokens and payloads, which go straight to their files."""
+        self.lengths += other.lengths
+        self.kept += other.kept
+        self.columns |= other.columns
+        self.dropped += other.dropped
+        self.seen |= other.seen
+        self.used |= other.used
+        self.notes += other.notes
 
 
 class _PlainPickler(pickle.Pickler):
-    """Reward functions get plain numbers, and the cache names no class of ours."""
+    """A pickler that stores a `JsonFloat` as a float, so that the cache names no class of ours."""
 
-    dispatch_table = {Decimal: lambda number: (float, (float(number),))}
+    dispatch_table = {JsonFloat: lambda number: (float, (float(number),))}
 
 
 def _pickled(value: Any) -> bytes:
@@ -66,7 +77,8 @@ def _pickled(value: Any) -> bytes:
 
 
 @dataclass(frozen=True)
-class Job:
+class EncodeJob:
+    """All that a worker process needs to encode the records of one source."""
     source: Source
     encoder: Encoder
     row_format: RowFormat
@@ -81,66 +93,77 @@ class Job:
             try:
                 self._add(record, chunk)
             except DropRow as drop:
-                chunk.dropped["marked" if drop.remark else "empty"] += 1
-                chunk.remarks.update([drop.remark] if drop.remark else [])
+                if drop.note:
+                    chunk.dropped["marked"] += 1
+                    chunk.notes[drop.note] += 1
+                else:
+                    chunk.dropped["empty"] += 1
             except UserError as error:
                 raise UserError(f"{record.place}: {error}") from None
         return chunk
 
     def _add(self, record: Record, chunk: Chunk) -> None:
-        row = recognise(record.values, record.storage, self.source, self.row_format)
+        row = parse_row(record.values, record.file_type, self.source, self.row_format)
         if self.row_format == RowFormat.PROMPTS:
-            tokens, note = self.encoder.prompt(row), _pickled((row.prompt, row.columns))
+            tokens = self.encoder.prompt(row)
+            payload = _pickled((row.prompt, row.columns))
             chunk.columns.update(row.columns)
-            empty, overlong = not tokens, len(tokens) >= self.max_length
+            is_empty = not tokens
+            is_overlong = len(tokens) >= self.max_length
         else:
             tokens, mask = self.encoder.sample(row)
-            overlong = len(tokens) > self.max_length
-            empty = 1 not in mask and not overlong
-            tokens, note = tokens[: self.max_length], bytes(mask[: self.max_length])
-            overlong = overlong and not (self.cut and 1 in note)
+            is_overlong = len(tokens) > self.max_length
+            is_empty = 1 not in mask and not is_overlong
+            tokens = tokens[: self.max_length]
+            payload = bytes(mask[: self.max_length])
+            if self.cut and 1 in payload:
+                is_overlong = False
         chunk.used |= row.used
-        if row.remarks:
-            chunk.remarks.update(row.remarks)
-        if empty or overlong:
-            chunk.dropped["empty" if empty else "overlong"] += 1
+        if row.notes:
+            chunk.notes.update(row.notes)
+        if is_empty:
+            chunk.dropped["empty"] += 1
+        elif is_overlong:
+            chunk.dropped["overlong"] += 1
         else:
             chunk.tokens.extend(tokens)
             chunk.lengths.append(len(tokens))
-            chunk.notes.append(note)
+            chunk.payloads.append(payload)
             chunk.kept[-1] = True
 
 
-def build_rows(folder: Path, job: Job, records: Iterable[Record]) -> dict[str, Any]:
-    """Writes the sequences `tokens` and `notes`, with one entry for each row that is kept."""
-    total, note_lengths, highest = Chunk(), array("i"), 0
-    with ExitStack() as stack:
-        tokens, notes = (stack.enter_context((folder / name).open("wb")) for name in ("tokens.bin", "notes.bin"))
-        for chunk in stack.enter_context(closing(_encoded(job, _chunks(records), folder))):  # type: ignore[type-var]
-            tokens.write(chunk.tokens)
-            notes.writelines(chunk.notes)
-            total.lengths += chunk.lengths
-            total.kept += chunk.kept
-            note_lengths.extend(map(len, chunk.notes))
-            total.columns |= chunk.columns
-            total.dropped += chunk.dropped
-            total.seen |= chunk.seen
-            total.used |= chunk.used
-            total.remarks += chunk.remarks
-            highest = int(np.max(chunk.tokens, initial=highest))
+def build_rows(folder: Path, job: EncodeJob, records: Iterable[Record]) -> dict[str, Any]:
+    """Writes each kept row to the indexed datasets `tokens` and `notes` (the payloads), and returns the metadata."""
+    total = Chunk()
+    payload_lengths = array("i")
+    highest_token = 0
+    with (
+        (folder / "tokens.bin").open("wb") as token_file,
+        (folder / "notes.bin").open("wb") as payload_file,
+        closing(_encode_chunks(job, _chunks(records), folder)) as chunks,
+    ):
+        for chunk in chunks:
+            token_file.write(chunk.tokens)
+            payload_file.writelines(chunk.payloads)
+            payload_lengths.extend(map(len, chunk.payloads))
+            total.add_counts(chunk)
+            highest_token = int(np.max(chunk.tokens, initial=highest_token))
     if not total.lengths:
-        raise UserError(_nothing_left(job, total.dropped))
+        raise UserError(_nothing_left_message(job, total.dropped))
     write_index(folder / "tokens", np.asarray(total.lengths), "int32")
-    write_index(folder / "notes", np.asarray(note_lengths), "uint8")
-    np.save(folder / NUMBERS, np.flatnonzero(np.frombuffer(total.kept, bool)))
-    drops = {Note(f"dropped, {_why(job)[why]}"): count for why, count in total.dropped.items() if why != "marked"}
+    write_index(folder / "notes", np.asarray(payload_lengths), "uint8")
+    np.save(folder / ROW_NUMBERS_FILE, np.flatnonzero(np.frombuffer(total.kept, bool)))
+    notes = list(total.notes.items())
+    for reason, count in total.dropped.items():
+        if reason != "marked":  # those rows have a note of their own
+            notes.append((Note(f"dropped, {_drop_reasons(job)[reason]}"), count))
     return {
         "columns": sorted(total.columns),
         "dropped": total.dropped.total(),
-        "highest_token": highest,
+        "highest_token": highest_token,
         "used": sorted(total.used),
         "unused": sorted(total.seen - total.used),
-        "remarks": sorted([*total.remarks.items(), *drops.items()]),
+        "remarks": sorted(notes),
     }
 
 
@@ -157,7 +180,7 @@ def progress_bar(name: str, total: int) -> Iterator[Callable[[int], None]]:
         yield lambda done: bar.update(task, completed=done, refresh=True)
 
 
-def _why(job: Job) -> dict[str, str]:
+def _drop_reasons(job: EncodeJob) -> dict[str, str]:
     return {
         "overlong": f"too long for policy.max_total_sequence_length={job.max_length}",
         "empty": "with no reply to train on" if job.row_format == RowFormat.DEMONSTRATIONS else "with no prompt",
@@ -165,25 +188,27 @@ def _why(job: Job) -> dict[str, str]:
     }
 
 
-def _nothing_left(job: Job, dropped: Counter[str]) -> str:
+def _nothing_left_message(job: EncodeJob, dropped: Counter[str]) -> str:
     if not dropped:
         return f"{job.source.path} has no rows."
-    counts = " and ".join(f"{count:,} {_why(job)[reason]}" for reason, count in dropped.items())
+    counts = " and ".join(f"{count:,} {_drop_reasons(job)[reason]}" for reason, count in dropped.items())
     return f"No row of {job.source.path} is left: all were dropped, {counts}."
 
 
 def _chunks(records: Iterable[Record]) -> Iterator[list[Record]]:
-    chunk, size = [], 0
+    chunk = []
+    size = 0
     for record in records:
         chunk.append(record)
         size += record.size + 50  # an empty row takes time too
         if size >= _CHUNK_SIZE:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
     yield chunk
 
 
-def _encoded(job: Job, chunks: Iterator[list[Record]], scratch: Path) -> Iterator[Chunk]:
+def _encode_chunks(job: EncodeJob, chunks: Iterator[list[Record]], scratch: Path) -> Generator[Chunk]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     first = list(islice(chunks, _FEW_CHUNKS + 1))
     if cores == 1 or len(first) <= _FEW_CHUNKS:
@@ -200,7 +225,7 @@ def _encoded(job: Job, chunks: Iterator[list[Record]], scratch: Path) -> Iterato
 
 
 @contextmanager
-def _pool(job: Job, workers: int, scratch: Path) -> Iterator[ProcessPoolExecutor]:
+def _pool(job: EncodeJob, workers: int, scratch: Path) -> Iterator[ProcessPoolExecutor]:
     # A fork would copy locks that other threads hold: the download's, Arrow's or a tracker's.
     context = multiprocessing.get_context("spawn")
     # Through a pipe, the tokenizer would make each worker's start wait for the one before.
@@ -211,7 +236,7 @@ def _pool(job: Job, workers: int, scratch: Path) -> Iterator[ProcessPoolExecutor
             yield pool
 
 
-_worker_job: Job
+_worker_job: EncodeJob
 
 
 def _start_worker(job_file: Path) -> None:

@@ -1,4 +1,4 @@
-"""The rows of a run: an index over memory-mapped parts, one for each source."""
+"""The dataset of a run: an index over memory-mapped parts, one for each source."""
 
 import hashlib
 import pickle
@@ -9,28 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl_lite.data.cache.indexed_dataset import Sequences
+from nemo_rl_lite.data.cache.indexed_dataset import IndexedDataset
 from nemo_rl_lite.data.cache.store import digest
 from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.protocol.types import Sample
 
-NUMBERS = "numbers.npy"
+ROW_NUMBERS_FILE = "numbers.npy"
 
 
 class Part:
-    """One cache entry."""
+    """The rows of one cache entry."""
 
     lengths: np.ndarray
     names: Sequence[str] = ("",)
-    """Of its sources."""
+    """The names of its sources, for metrics."""
 
-    def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
-        self.identity: str = facts.get("identity") or folder.name
+    def __init__(self, folder: Path, metadata: dict[str, Any]) -> None:
+        self.identity: str = metadata.get("identity") or folder.name
         """Rows whose tokens are those of format 1 keep their identity from then, so that their runs resume."""
-        self.columns: list[str] = facts["columns"]
-        self.dropped: int = facts["dropped"]
-        self.highest_token: int = facts["highest_token"]
+        self.columns: list[str] = metadata["columns"]
+        self.dropped: int = metadata["dropped"]
+        self.highest_token: int = metadata["highest_token"]
 
     def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """The row's tokens, and its mask or its pickled prompt."""
@@ -45,20 +45,24 @@ class Part:
 
 
 class TokenisedPart(Part):
-    def __init__(self, folder: Path, facts: dict[str, Any]) -> None:
-        super().__init__(folder, facts)
-        self._tokens, self._notes = Sequences(folder / "tokens"), Sequences(folder / "notes")
+    """The rows of a source that was tokenised here."""
+    def __init__(self, folder: Path, metadata: dict[str, Any]) -> None:
+        super().__init__(folder, metadata)
+        self._tokens = IndexedDataset(folder / "tokens")
+        self._payloads = IndexedDataset(folder / "notes")
         self.lengths = self._tokens.lengths
-        self._numbers = np.load(folder / NUMBERS, mmap_mode="r") if NUMBERS in facts["sizes"] else None
+        has_numbers = ROW_NUMBERS_FILE in metadata["sizes"]  # an entry of format 1 does not
+        self._numbers = np.load(folder / ROW_NUMBERS_FILE, mmap_mode="r") if has_numbers else None
 
     def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        return self._tokens[index], self._notes[index]
+        return self._tokens[index], self._payloads[index]
 
     def number_of(self, index: int) -> int | None:
         return super().number_of(index) if self._numbers is None else int(self._numbers[index])
 
 
 class Dataset:
+    """The training or validation rows, in the order of their files or of their blend."""
     def __init__(self, parts: Sequence[Part], order: np.ndarray | None = None, dropped: int | None = None) -> None:
         """`order` counts through the parts' rows laid end to end."""
         self._parts = parts
@@ -85,8 +89,8 @@ class Dataset:
         return Sample(tokens, mask.astype(bool))
 
     def prompt(self, index: int) -> Prompt:
-        tokens, note = self._read(index)
-        content, columns = pickle.loads(note.data)
+        tokens, payload = self._read(index)
+        content, columns = pickle.loads(payload.data)
         part, at = self._find(index)
         columns = dict.fromkeys(sorted(self.columns)) | columns
         return Prompt(tokens, content, columns, part.source_of(at), part.number_of(at))
@@ -116,21 +120,24 @@ class Dataset:
         return Dataset(self._parts, self._order[~held]), Dataset(self._parts, self._order[held], dropped=0)
 
     def blend(self, weights: Sequence[float], seed: int) -> "Dataset":
-        """As many rows again, each part's share by its weight, and evenly interleaved.
+        """Returns a dataset of the same size, in which each part has its weight's share, evenly interleaved.
 
         A part gives all its rows as often as they fit its share, then a random choice of them.
         """
         bounds = np.round(np.cumsum([0, *weights]) / sum(weights) * len(self)).astype(int)
-        groups = np.split(self._order, np.searchsorted(self._order, self._starts[1:-1]))
-        random, chosen, times = np.random.default_rng([seed, 0, 2]), [], []
-        for number, (rows, count) in enumerate(zip(groups, np.diff(bounds), strict=True), 1):
+        rows_by_part = np.split(self._order, np.searchsorted(self._order, self._starts[1:-1]))
+        random = np.random.default_rng([seed, 0, 2])
+        chosen = []
+        positions = []
+        for number, (rows, count) in enumerate(zip(rows_by_part, np.diff(bounds), strict=True), 1):
             if not len(rows) or not count:
                 cause = f"its weight is too small for {len(self):,} rows" if len(rows) else "all are held out"
                 raise UserError(f"Source {number} of data.train.data_path gives the blend no row: {cause}.")
-            rest = np.sort(random.choice(rows, count % len(rows), replace=False))
-            chosen += [np.tile(rows, count // len(rows)), rest]
-            times.append((np.arange(count) + 0.5) / count)
-        return Dataset(self._parts, np.concatenate(chosen)[np.argsort(np.concatenate(times), kind="stable")])
+            chosen.append(np.tile(rows, count // len(rows)))
+            chosen.append(np.sort(random.choice(rows, count % len(rows), replace=False)))
+            positions.append((np.arange(count) + 0.5) / count)
+        interleaving = np.argsort(np.concatenate(positions), kind="stable")
+        return Dataset(self._parts, np.concatenate(chosen)[interleaving])
 
     def _find(self, index: int) -> tuple[Part, int]:
         row = self._order[index]
@@ -139,5 +146,5 @@ class Dataset:
 
     def _read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         part, at = self._find(index)
-        tokens, note = part.read(at)
-        return tokens.astype(np.int64), note
+        tokens, payload = part.read(at)
+        return tokens.astype(np.int64), payload

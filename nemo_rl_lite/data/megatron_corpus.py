@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nemo_rl_lite.data.cache.indexed_dataset import Sequences
-from nemo_rl_lite.data.cache.store import Cache, Released
+from nemo_rl_lite.data.cache.indexed_dataset import IndexedDataset
+from nemo_rl_lite.data.cache.store import Cache, LegacyKey
 from nemo_rl_lite.data.dataset import Part
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
@@ -20,39 +20,45 @@ with warnings.catch_warnings(action="ignore"):  # about GPU libraries, which dat
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
 
-class _LoneBuilder(BlendedMegatronDatasetBuilder):
-    """Never waits for other ranks. In 0.21 a single prefix keeps its barrier even in a fast load."""
+class _SingleProcessBuilder(BlendedMegatronDatasetBuilder):
+    """A builder that never waits for other ranks. In 0.21 a single prefix keeps its barrier even in a fast load."""
 
     @staticmethod
     def build_generic_dataset(cls: Any, is_built_on_rank: Any, synchronize_ranks: bool, *args: Any) -> Any:
         return cls(*args)
 
     def _build_megatron_datasets_parallel(self, prefixes: list[str], split: Any, sizes: list[Any]) -> list[list[Any]]:
-        built = [self._build_megatron_dataset_splits(p, split, s, False) for p, s in zip(prefixes, sizes, strict=True)]
+        built = [
+            self._build_megatron_dataset_splits(prefix, split, size, False)
+            for prefix, size in zip(prefixes, sizes, strict=True)
+        ]
         return [list(datasets) for datasets in zip(*built, strict=True)]
 
 
 class CorpusPart(Part):
-    """Windows of `length` tokens, of which all but the first are trained."""
+    """A blend of corpora, as windows of `length` tokens. All tokens of a window but the first are trained."""
 
     def __init__(
         self, sources: list[Source], weights: Sequence[float] | None, length: int, seed: int, cache: Cache
     ) -> None:
-        self._prefixes, self._length, self._seed = [source.prefix for source in sources], length, seed
+        self._prefixes = [source.prefix for source in sources]
+        self._length = length
+        self._seed = seed
         self._weights = list(weights) if weights and len(sources) > 1 else None
         name = self._prefixes, self._weights, length, seed
 
         def content() -> Any:  # Megatron's own key covers the paths but not the contents
             return name, [file_digest(file) for source in sources for file in source.files()]
 
-        folder, facts = cache.entry(", ".join(self._prefixes), name, content, self._build, Released(name, content))
-        super().__init__(folder, facts)
-        self._windows = self._dataset(folder, facts["size"], fast=True)
+        folder, metadata = cache.entry(", ".join(self._prefixes), name, content, self._build, LegacyKey(name, content))
+        super().__init__(folder, metadata)
+        self._windows = self._dataset(folder, metadata["size"], fast=True)
         self.lengths = np.broadcast_to(length, len(self._windows))
 
     def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         window = self._windows[index]
-        return np.append(window["tokens"].numpy(), window["labels"].numpy()[-1]), np.arange(self._length) > 0
+        tokens = np.append(window["tokens"].numpy(), window["labels"].numpy()[-1])
+        return tokens, np.arange(self._length) > 0
 
     def source_of(self, index: int) -> str:
         if len(self.names) == 1:  # spares reading the window again
@@ -68,10 +74,11 @@ class CorpusPart(Part):
     def _inspect(self, prefix: str) -> tuple[int, int]:
         """How many windows a corpus holds, and its highest token."""
         try:
-            corpus = Sequences(prefix)
+            corpus = IndexedDataset(prefix)
         except ValueError as error:
             raise UserError(f"{prefix} is not a Megatron corpus: {error}.") from None
-        if len(corpus.flat) != (listed := int(corpus.lengths.sum())):
+        listed = int(corpus.lengths.sum())
+        if len(corpus.flat) != listed:
             raise UserError(f"{prefix}.bin has {len(corpus.flat):,} tokens, and its .idx lists {listed:,}.")
         if listed < self._length:
             raise UserError(
@@ -93,4 +100,4 @@ class CorpusPart(Part):
             eod_mask_loss=False,
             create_attention_mask=False,
         )
-        return _LoneBuilder(GPTDataset, [size, None, None], lambda: True, config).build()[0]
+        return _SingleProcessBuilder(GPTDataset, [size, None, None], lambda: True, config).build()[0]

@@ -1,4 +1,4 @@
-"""From a Plan to the rows of its run."""
+"""Prepares a run's tokenizer and datasets, from the cache where it can."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -7,14 +7,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_lite.data.build import Job, build_rows, progress_bar
+from nemo_rl_lite.data.build import EncodeJob, build_rows, progress_bar
 from nemo_rl_lite.data.cache import format_1
-from nemo_rl_lite.data.cache.store import Cache, Released, digest
+from nemo_rl_lite.data.cache.store import Cache, LegacyKey, digest
 from nemo_rl_lite.data.checks import check_data
 from nemo_rl_lite.data.dataset import Dataset, Part, TokenisedPart
 from nemo_rl_lite.data.readers.files import load_hub_dataset, read_batches, read_file
 from nemo_rl_lite.data.readers.records import Record
-from nemo_rl_lite.data.report import SourceReport, account_of, never_met
+from nemo_rl_lite.data.report import SourceReport, report_of, unmatched_leave_out
 from nemo_rl_lite.data.row import Note
 from nemo_rl_lite.data.sources import Role, Source, sources_of
 from nemo_rl_lite.data.splits import file_format
@@ -29,6 +29,8 @@ _SUFFIXES = re.compile(r"(\.(jsonl?|[ct]sv|txt|parquet|arrow|bin|idx|gz))+$")
 
 @dataclass(frozen=True)
 class PreparedData:
+    """The tokenizer and the datasets of a run."""
+
     tokenizer: Tokenizer
     train: Dataset
     validation: Dataset | None
@@ -38,26 +40,30 @@ class PreparedData:
 
     @property
     def warnings(self) -> list[str]:
-        accounts = [account for accounts in self.reports.values() for account in accounts]
-        of_sources = [f"{account.path}: {line}" for account in accounts for line in account.lines(are_warnings=True)]
-        of_tokenizer = [remark.text for remark in self.tokenizer.notes if remark.is_warning]
-        return [*of_tokenizer, *of_sources, *self.other_warnings]
+        warnings = [note.text for note in self.tokenizer.notes if note.is_warning]
+        for reports in self.reports.values():
+            for report in reports:
+                warnings += [f"{report.path}: {line}" for line in report.lines(are_warnings=True)]
+        return warnings + self.other_warnings
 
     @property
     def changes_since_format_1(self) -> list[str]:
-        """Why the training rows are not those that such a cache holds."""
-        of_sources = [line for account in self.reports.get("train", []) for line in account.news]
-        return [*(remark.text for remark in self.tokenizer.notes if remark.is_new), *of_sources]
+        """Why the training rows differ from those in a cache of format 1."""
+        changes = [note.text for note in self.tokenizer.notes if note.new_in_v2]
+        for report in self.reports.get("train", []):
+            changes += report.changes_since_format_1
+        return changes
 
 
 def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answer: bool = True) -> PreparedData:
     """`tools` are the schemas of `env.tools`."""
     settings = plan.settings
-    if mistakes := check_data(settings):
-        raise SettingsError(mistakes)
+    if issues := check_data(settings):
+        raise SettingsError(issues)
     loader = _Loader(plan, tools, rewards_take_answer)
     parts = loader.parts("train")
-    train, validation = Dataset(parts), None
+    train = Dataset(parts)
+    validation = None
     if share := settings.data.train.split_validation_size:
         train, validation = train.split(share, settings.seed)  # before blending, which repeats rows
     elif settings.data.validation.data_path:
@@ -70,10 +76,13 @@ def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answe
 
 
 class _Loader:
+    """Opens the cache entry of each source, and builds those that are missing."""
     def __init__(self, plan: Plan, tools: Sequence[dict[str, Any]], rewards_take_answer: bool) -> None:
-        self.plan, self.settings, self.cache = plan, plan.settings, Cache(plan.settings.data)
+        self.plan = plan
+        self.settings = plan.settings
+        self.cache = Cache(plan.settings.data)
         self.tokenizer = load_tokenizer(self.settings.policy.tokenizer, plan.model_name, self.cache, tools)
-        self.options = self.settings.row_format, plan.max_length, self.settings.data.overlong_rows == "cut"
+        self.cuts_rows = self.settings.data.overlong_rows == "cut"
         self.rewards_take_answer = rewards_take_answer
         self.reports: dict[Role, list[SourceReport]] = {"train": [], "validation": []}
 
@@ -83,15 +92,17 @@ class _Loader:
         return Encoder(self.tokenizer, self.plan.max_length, data.rows_hold_markers, data.leave_out)
 
     def warnings(self) -> list[str]:
-        unmet = never_met(self.settings.data.leave_out, [*self.reports["train"], *self.reports["validation"]])
-        return [
-            *(f"data.leave_out has {name!r}, which no row has" for name in unmet),
-            *(
+        reports = self.reports["train"] + self.reports["validation"]
+        warnings = []
+        for name in unmatched_leave_out(self.settings.data.leave_out, reports):
+            warnings.append(f"data.leave_out has {name!r}, which no row has")
+        for what in self.cache.not_rebuilt:
+            warnings.append(
                 f"the cache of {what} is of format 1, which may have lost parts of rows, and cannot be rebuilt here"
-                for what in self.cache.not_rebuilt
-            ),
-            *(f"the cache of {what} was damaged, and has been built again" for what in self.cache.repaired),
-        ]
+            )
+        for what in self.cache.repaired:
+            warnings.append(f"the cache of {what} was damaged, and has been built again")
+        return warnings
 
     def parts(self, role: Role) -> list[Part]:
         sources = [
@@ -108,7 +119,8 @@ class _Loader:
             parts = [self._tokenised(source) for source in sources]
             for part, name in zip(parts, _names_of(sources), strict=True):
                 part.names = [name]
-        if (highest := max(part.highest_token for part in parts)) >= self.plan.model.vocab_size:
+        highest = max(part.highest_token for part in parts)
+        if highest >= self.plan.model.vocab_size:
             raise UserError(
                 f"data.{role}.data_path gives the token id {highest}, and the vocabulary of {self.plan.model_name} has "
                 f"{self.plan.model.vocab_size} tokens. The data must be tokenised with the model's own tokenizer."
@@ -116,41 +128,48 @@ class _Loader:
         return parts
 
     def _tokenised(self, source: Source) -> Part:
-        data, on_hub, split = self.settings.data, source.kind == "hub", source.split or source.role
-        old_recipe = format_1.recipe_of(source, self.tokenizer.identity_in_format_1, self.options)
-        texts = source.prompt, source.system_prompt
-        recipe = old_recipe, self.tokenizer.identity, texts, sorted(source.leave_out), data.rows_hold_markers
-        dataset = cache(lambda: load_hub_dataset(source))
+        """The tuples here are hashed into cache keys, so their order and nesting are part of the stored format."""
+        data = self.settings.data
+        on_hub = source.kind == "hub"
+        split = source.split or source.role
+        options = (self.settings.row_format, self.plan.max_length, self.cuts_rows)
+        legacy_recipe = format_1.recipe_of(source, self.tokenizer.identity_in_format_1, options)
+        prompt_texts = (source.prompt, source.system_prompt)
+        leave_out = sorted(source.leave_out)
+        recipe = (legacy_recipe, self.tokenizer.identity, prompt_texts, leave_out, data.rows_hold_markers)
+        location = (source.path if on_hub else source.local, source.subset, split)
+        hub_dataset = cache(lambda: load_hub_dataset(source))
+        input_hashes: tuple[Any, ...] = ()
 
-        def sources(files: Callable[[], list[Path]]) -> tuple[Any, ...]:
+        def hash_inputs(files: Callable[[], list[Path]]) -> tuple[Any, ...]:
             if on_hub:  # the split may be a slice of these files
-                return split, [file_digest(Path(file["filename"])) for file in dataset().cache_files]
+                return split, [file_digest(Path(file["filename"])) for file in hub_dataset().cache_files]
             return ([(file_format(file), file_digest(file)) for file in files()],)
 
-        read: tuple[Any, ...] = ()
-
         def content() -> Any:
-            nonlocal read
-            read = sources(source.files)
-            return recipe, source.has_own_rewards, source.rewards_take_answer, read, _on_files(source)
+            nonlocal input_hashes
+            input_hashes = hash_inputs(source.files)
+            return recipe, source.has_own_rewards, source.rewards_take_answer, input_hashes, _file_notes(source)
+
+        def legacy_content() -> Any:
+            return legacy_recipe, *hash_inputs(lambda: format_1.files_of(source))
 
         def build(folder: Path) -> dict[str, Any]:
-            job = Job(source, self.encoder, *self.options)
-            facts = build_rows(folder, job, _hub_records(source, dataset()) if on_hub else _file_records(source))
-            facts["remarks"] = [*((remark, None) for remark in _on_files(source)), *facts["remarks"]]
-            remarks = [*self.tokenizer.notes, *(remark for remark, _ in facts["remarks"])]
-            is_as_released = not any(remark.is_new for remark in remarks)
-            return facts | {"identity": digest((old_recipe, *read)) if is_as_released else None}
+            job = EncodeJob(source, self.encoder, self.settings.row_format, self.plan.max_length, self.cuts_rows)
+            records = _hub_records(source, hub_dataset()) if on_hub else _file_records(source)
+            metadata = build_rows(folder, job, records)
+            metadata["remarks"] = [(note, None) for note in _file_notes(source)] + metadata["remarks"]
+            notes = self.tokenizer.notes + [note for note, _ in metadata["remarks"]]
+            differs_from_format_1 = any(note.new_in_v2 for note in notes)
+            metadata["identity"] = None if differs_from_format_1 else digest((legacy_recipe, *input_hashes))
+            return metadata
 
-        place = source.path if on_hub else source.local, source.subset, split
-        released = Released((old_recipe, *place), lambda: (old_recipe, *sources(lambda: format_1.files_of(source))))
-        has_new_settings = any(texts) or source.leave_out or data.rows_hold_markers is not None
-        folder, facts = self.cache.entry(
-            source.path, (recipe, *place), content, build, None if has_new_settings else released
-        )
+        has_new_settings = any(prompt_texts) or source.leave_out or data.rows_hold_markers is not None
+        legacy = None if has_new_settings else LegacyKey((legacy_recipe, *location), legacy_content)
+        folder, metadata = self.cache.entry(source.path, (recipe, *location), content, build, legacy)
         files = [] if on_hub or self.cache.fast else source.files()
-        self.reports[source.role].append(account_of(source.path, files, facts))
-        return TokenisedPart(folder, facts)
+        self.reports[source.role].append(report_of(source.path, files, metadata))
+        return TokenisedPart(folder, metadata)
 
 
 def _names_of(sources: Sequence[Source]) -> list[str]:
@@ -163,13 +182,13 @@ def _names_of(sources: Sequence[Source]) -> list[str]:
     return [f"{Path(source.path).name}-{number}" for number, source in enumerate(sources, 1)]
 
 
-def _on_files(source: Source) -> list[Note]:
+def _file_notes(source: Source) -> list[Note]:
     if source.kind == "hub":
         return []
-    files, remarks = source.selection()
+    files, notes = source.selection()
     if files != format_1.files_of(source):
-        remarks.append(Note("held-out files and second copies are not read", is_new=True))
-    return remarks
+        notes.append(Note("held-out files and second copies are not read", new_in_v2=True))
+    return notes
 
 
 def _file_records(source: Source) -> Iterator[Record]:

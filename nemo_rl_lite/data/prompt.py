@@ -1,4 +1,4 @@
-"""A row as GRPO takes it."""
+"""A dataset row in the form that rollouts take."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Prompt:
+    """A tokenised prompt, with the columns that its reward functions get."""
     tokens: np.ndarray
     """They end with the template's generation prompt, and leave room for at least one more."""
     content: str | list[dict[str, Any]]
@@ -21,7 +22,7 @@ class Prompt:
 
     @property
     def names_its_source(self) -> bool:
-        """As verl's rows do, which mix several sources in one file."""
+        """Whether the row has a `data_source` column, as verl's datasets do to mix sources in one file."""
         return isinstance(self.columns.get("data_source"), str)
 
     @property

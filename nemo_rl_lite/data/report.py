@@ -1,4 +1,4 @@
-"""What became of a source's files, columns and rows, for the summary."""
+"""What became of a source's files, columns and rows, for the run's summary."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -10,44 +10,56 @@ from nemo_rl_lite.data.row import Note
 
 @dataclass(frozen=True)
 class SourceReport:
+    """The report on one entry of `data_path`."""
+
     path: str
     files: list[str] = field(default_factory=list)
     used: list[str] = field(default_factory=list)
     """The columns that give the tokens or the answer."""
     unused: list[str] = field(default_factory=list)
-    """In GRPO, reward functions get these too."""
-    remarks: list[tuple[Note, int | None]] = field(default_factory=list)
-    """Each with the number of rows that it is about, if it is about rows."""
+    """The other columns. Reward functions get these too."""
+    notes: list[tuple[Note, int | None]] = field(default_factory=list)
+    """Each note with the number of rows that have it, or None for a note about files."""
 
     def lines(self, are_warnings: bool) -> list[str]:
-        return [_line(remark, rows) for remark, rows in self.remarks if remark.is_warning == are_warnings]
+        return [_line(note, rows) for note, rows in self.notes if note.is_warning == are_warnings]
 
     @property
-    def news(self) -> list[str]:
-        """Why these rows are not those that a cache of format 1 holds."""
-        return [_line(remark, rows) for remark, rows in self.remarks if remark.is_new]
+    def changes_since_format_1(self) -> list[str]:
+        """Why these rows differ from those in a cache of format 1."""
+        return [_line(note, rows) for note, rows in self.notes if note.new_in_v2]
 
     def as_json(self) -> dict[str, Any]:
-        columns = {"used_columns": self.used, "unused_columns": self.unused}
         return {
             "path": self.path,
             "files": self.files,
-            **columns,
-            "notes": self.lines(False),
-            "warnings": self.lines(True),
+            "used_columns": self.used,
+            "unused_columns": self.unused,
+            "notes": self.lines(are_warnings=False),
+            "warnings": self.lines(are_warnings=True),
         }
 
 
-def account_of(path: str, files: Iterable[Path], facts: dict[str, Any]) -> SourceReport:
-    """From a cache entry's facts. One of format 1 has none of these."""
-    remarks = [(Note(*remark), rows) for remark, rows in facts.get("remarks", [])]
-    return SourceReport(path, list(map(str, files)), facts.get("used", []), facts.get("unused", []), remarks)
+def report_of(path: str, files: Iterable[Path], metadata: dict[str, Any]) -> SourceReport:
+    """Reads the report from a cache entry's metadata. An entry of format 1 has none of these keys."""
+    return SourceReport(
+        path=path,
+        files=[str(file) for file in files],
+        used=metadata.get("used", []),
+        unused=metadata.get("unused", []),
+        notes=[(Note(*note), rows) for note, rows in metadata.get("remarks", [])],
+    )
 
 
-def never_met(leave_out: Collection[str], accounts: Iterable[SourceReport]) -> list[str]:
-    said = "\n".join(remark.text for account in accounts for remark, _ in account.remarks if "leave_out" in remark.text)
-    return [name for name in leave_out if repr(name.strip().lower()) not in said]
+def unmatched_leave_out(leave_out: Collection[str], reports: Iterable[SourceReport]) -> list[str]:
+    """Returns the entries of `data.leave_out` that applied to no row."""
+    texts = [note.text for report in reports for note, _ in report.notes]
+    applied = "\n".join(text for text in texts if "leave_out" in text)
+    return [name for name in leave_out if repr(name.strip().lower()) not in applied]
 
 
-def _line(remark: Note, rows: int | None) -> str:
-    return remark.text if rows is None else f"{remark.text} ({rows:,} row{'s' * (rows != 1)})"
+def _line(note: Note, rows: int | None) -> str:
+    if rows is None:
+        return note.text
+    unit = "row" if rows == 1 else "rows"
+    return f"{note.text} ({rows:,} {unit})"

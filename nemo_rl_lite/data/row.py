@@ -1,4 +1,4 @@
-"""The one form that rows of every shape take, and what can be said about a row."""
+"""The common form into which every dataset format is parsed, and the notes that are kept about a row."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,25 +7,26 @@ type Message = dict[str, Any]
 
 
 class Note(NamedTuple):
-    """Something that was done to a row. The summary counts the rows of each."""
+    """A note on something that was done to a row. The run's summary counts the rows that have each note."""
 
     text: str
     is_warning: bool = False
-    is_new: bool = False
-    """Caches of format 1 hold other tokens for such a row."""
+    new_in_v2: bool = False
+    """Whether a cache of format 1 holds different tokens for such a row."""
 
 
 class DropRow(Exception):
-    """The row has nothing to learn from. It is counted, with this remark."""
+    """Raised for a row that has nothing to learn from. The row is counted as dropped, with this note."""
 
-    def __init__(self, remark: Note | None = None) -> None:
-        self.remark = remark
+    def __init__(self, note: Note | None = None) -> None:
+        self.note = note
 
 
 @dataclass
 class Row:
+    """One dataset example, after parsing and before tokenising."""
     prompt: str | list[Message]
-    """In GRPO a conversation comes without its last reply. In SFT it is all in `reply`, so that each turn trains."""
+    """A conversation to sample from lacks its last reply. One to train on is all in `reply`, so each turn trains."""
     reply: str | list[Message] = ""
     is_text: bool = False
     """Plain text to train on, which is in `reply`."""
@@ -34,17 +35,20 @@ class Row:
     """For the template: `tools`, and the row's own `chat_template_kwargs`."""
     columns: dict[str, Any] = field(default_factory=dict)
     """For reward functions."""
-    switches: dict[str, Any] = field(default_factory=dict)
+    template_flags: dict[str, Any] = field(default_factory=dict)
     """Columns such as `enable_thinking`, which are variables for a template that reads them."""
     history: list[Message] = field(default_factory=list)
     """Turns before the prompt. SFT trains their replies too."""
     reasoning: str = ""
-    """Of a `reply` that is a string."""
-    tokenised: tuple[list[int], bytearray] | None = None
+    """The reasoning that goes with a `reply` that is a string."""
+    pretokenized: tuple[list[int], bytearray] | None = None
     """Tokens and their mask, for a row that comes with them."""
     used: set[str] = field(default_factory=set)
     """The columns that decide its tokens."""
-    remarks: set[Note] = field(default_factory=set)
+    notes: set[Note] = field(default_factory=set)
 
-    def note(self, text: str, is_warning: bool = False, is_new: bool = False) -> None:
-        self.remarks.add(Note(text, is_warning, is_new))
+    def note(self, text: str, *, new_in_v2: bool = False) -> None:
+        self.notes.add(Note(text, is_warning=False, new_in_v2=new_in_v2))
+
+    def warn(self, text: str, *, new_in_v2: bool = False) -> None:
+        self.notes.add(Note(text, is_warning=True, new_in_v2=new_in_v2))

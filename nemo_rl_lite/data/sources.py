@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from nemo_rl_lite.config.settings import Settings
-from nemo_rl_lite.data.formats.columns import folded
-from nemo_rl_lite.data.formats.prompt_files import read_text
+from nemo_rl_lite.data.formats.columns import normalize_name
+
 from nemo_rl_lite.data.splits import FORMATS, Selection, data_files, file_format, select
 from nemo_rl_lite.errors import UserError
 
@@ -23,6 +23,7 @@ type Role = Literal["train", "validation"]
 
 @dataclass(frozen=True)
 class Source:
+    """One entry of `data_path`, with the settings that apply to it."""
     role: Role
     path: str
     subset: str | None = None
@@ -34,13 +35,13 @@ class Source:
     system_prompt_file: str | None = None
     leave_out: tuple[str, ...] = ()
     has_own_rewards: bool = False
-    """Such a function may read any column."""
+    """Whether a reward function is the user's own. Such a function may read any column."""
     rewards_take_answer: bool = True
 
     @cached_property
     def keys(self) -> dict[str, str]:
         """The columns that the settings name."""
-        return {setting: name for setting in KEYS if (name := getattr(self, setting))}
+        return {setting: getattr(self, setting) for setting in KEYS if getattr(self, setting)}
 
     @cached_property
     def prompt(self) -> str | None:
@@ -56,15 +57,16 @@ class Source:
 
     @property
     def prefix(self) -> str:
-        """As a Megatron corpus, which may be named by either of its files too."""
+        """The path without `.bin` or `.idx`, since a Megatron corpus may be named by either of its files."""
         return re.sub(r"\.(bin|idx)$", "", str(self.local))
 
     @property
     def kind(self) -> Literal["files", "hub", "megatron"]:
-        if self.prefix != str(self.local) or (os.path.isfile(f"{self.prefix}.idx") and not self.local.is_file()):
+        has_corpus_suffix = self.prefix != str(self.local)
+        if has_corpus_suffix or (os.path.isfile(f"{self.prefix}.idx") and not self.local.is_file()):
             return "megatron"
-        named_like_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.path) and not file_format(self.local)
-        return "hub" if named_like_id and not self.local.parent.is_dir() else "files"
+        looks_like_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.path) and not file_format(self.local)
+        return "hub" if looks_like_hub_id and not self.local.parent.is_dir() else "files"
 
     @property
     def is_glob(self) -> bool:
@@ -81,7 +83,7 @@ class Source:
         return select(root, files, self.role, self.split)
 
     def candidates(self) -> list[Path]:
-        """Its files, of all splits."""
+        """Returns the source's files, of all splits."""
         if self.kind == "megatron":
             files = [Path(self.prefix + suffix) for suffix in (".bin", ".idx")]
         elif os.path.isdir(self.local):
@@ -104,24 +106,34 @@ class Source:
         return files
 
 
+def paths_of(settings: Settings, role: Role) -> list[str]:
+    data_path = getattr(settings.data, role).data_path
+    if isinstance(data_path, str):
+        return [data_path]
+    return data_path or []
+
+
 def sources_of(settings: Settings, role: Role) -> list[Source]:
     section = getattr(settings.data, role)
-    paths = [section.data_path] if isinstance(section.data_path, str) else section.data_path or []
     given = {name: getattr(section, name) for name in PER_PATH}
+    leave_out = tuple(map(normalize_name, settings.data.leave_out))
     has_own_rewards = settings.rollout is not None and any(":" in name for name in settings.env.rewards)
     sources = []
-    for index, path in enumerate(paths):
+    for index, path in enumerate(paths_of(settings, role)):
         own = {name: value[index] if isinstance(value, list) else value for name, value in given.items()}
         for name in PROMPT_FILES:
             file = own[name] or getattr(settings.data.default, name)
-            own[name] = None if not file or file.lower() == "none" else file
-        sources.append(
-            Source(
-                role,
-                path,
-                **own,
-                leave_out=tuple(map(folded, settings.data.leave_out)),
-                has_own_rewards=has_own_rewards,
-            )
-        )
+            own[name] = file if file and file.lower() != "none" else None
+        sources.append(Source(role, path, **own, leave_out=leave_out, has_own_rewards=has_own_rewards))
     return sources
+
+
+def read_text(path: str) -> str:
+    """Reads a prompt file or a system prompt file."""
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"The file cannot be read: {error}.") from None
+    if not text.strip():
+        raise UserError("The file is empty.")
+    return text

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from nemo_rl_lite.data.cache.store import Cache
-from nemo_rl_lite.data.formats.detect import recognise
+from nemo_rl_lite.data.formats.detect import parse_row
 from nemo_rl_lite.data.row import Row
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.data.tokenization.completions import CompletionReader
@@ -151,7 +151,7 @@ def test_masks(name, model):
     assert rendered(reference, name, "turns")
     for conversation, messages in CONVERSATIONS.items():
         values = {"messages": messages, "tools": TOOLS if "call" in conversation else None}
-        row = recognise(values, "json", Source("train", "rows.jsonl"), "sft")
+        row = parse_row(values, "json", Source("train", "rows.jsonl"), "sft")
         found = rendered(reference, name, conversation)
         try:
             tokens, mask = encoder.sample(row)
@@ -162,7 +162,7 @@ def test_masks(name, model):
         pieces = runs(reference.decode, tokens, mask)
         trained = "".join(piece for is_trained, piece in pieces if is_trained)
         assert set(re.findall(r"[YN]\d_", trained)) == set(re.findall(r"Y\d_", json.dumps(messages))), conversation
-        changes = [remark.text for remark in row.remarks if remark.is_new]
+        changes = [note.text for note in row.notes if note.new_in_v2]
         if found and not changes:
             check(reference, name, conversation, *found, tokens, mask)
         elif found:  # it writes the messages, and so is helped only with what is around them
@@ -251,7 +251,7 @@ def test_a_word_planted_in_any_field_reaches_the_tokens_or_the_row_is_refused(na
                     given["messages"].pop()
                     if "planted" not in json.dumps(given) or field.startswith("reasoning"):
                         continue  # in a prompt, all reasoning is an earlier turn's
-                recognised = recognise(given, "json", Source("train", "rows.jsonl"), algorithm)
+                recognised = parse_row(given, "json", Source("train", "rows.jsonl"), algorithm)
                 try:
                     tokens = encoder.sample(recognised)[0] if algorithm == "sft" else encoder.prompt(recognised)
                 except UserError as error:

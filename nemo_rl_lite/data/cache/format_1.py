@@ -1,4 +1,4 @@
-"""What caches of format 1 were made from. Runs of that release know their rows by it."""
+"""The keys of caches of format 1. Runs that were started with that format identify their rows by these keys."""
 
 import re
 from pathlib import Path
@@ -14,12 +14,13 @@ def recipe_of(source: Source, tokenizer_identity: str, options: tuple[str, int, 
 
 
 def files_of(source: Source) -> list[Path]:
-    """Held-out files were among them, unless they had one of a few names."""
+    """Returns the files that format 1 read. Held-out files were among them, unless they had one of a few names."""
     files = source.candidates()
     if not source.local.is_dir():
         return files
     words = {file: set(re.split(r"[^a-z]+", str(file.relative_to(source.local)).lower())) for file in files}
-    splits = [name for name, spellings in _SPLIT_WORDS.items() if any(spellings & one for one in words.values())]
+    all_words = set().union(*words.values())
+    splits = [name for name, spellings in _SPLIT_WORDS.items() if spellings & all_words]
     if len(splits) < 2 and source.split is None:
         return files
     split = source.split or source.role

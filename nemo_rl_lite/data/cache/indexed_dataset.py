@@ -12,7 +12,7 @@ _TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"
 
 
 def write_index(prefix: Path, lengths: np.ndarray, dtype: str) -> None:
-    """For a `.bin` that holds sequences of these lengths, each a document of its own."""
+    """Writes the `.idx` for a `.bin` that holds sequences of these lengths, each a document of its own."""
     code = next(code for code, name in _TYPES.items() if name == dtype)
     with open(f"{prefix}.idx", "wb") as index:
         index.write(_HEADER.pack(_MAGIC, 1, code, len(lengths), len(lengths) + 1))
@@ -21,11 +21,12 @@ def write_index(prefix: Path, lengths: np.ndarray, dtype: str) -> None:
         index.write(np.arange(len(lengths) + 1, dtype="<i8").tobytes())
 
 
-class Sequences:
-    """Raises ValueError if the files are not in the format."""
+class IndexedDataset:
+    """The memory-mapped sequences of a `.bin`/`.idx` pair. Raises ValueError if the files are in another format."""
 
     def __init__(self, prefix: Path | str) -> None:
-        index, self._data = _mapped(f"{prefix}.idx"), _mapped(f"{prefix}.bin")
+        index = _mapped(f"{prefix}.idx")
+        self._data = _mapped(f"{prefix}.bin")
         magic, version, code, count, _ = _HEADER.unpack(index[: _HEADER.size].ljust(_HEADER.size))
         if (magic, version) != (_MAGIC, 1) or code not in _TYPES:
             raise ValueError("the .idx file does not start with Megatron's header for tokens")

@@ -1,9 +1,9 @@
-"""Writes into a rendered reply what its template left out, in the form in which the model itself would write it."""
+"""Inserts into a rendered reply what its template left out, in the form in which the model itself would write it."""
 
 import re
 from typing import NamedTuple
 
-from nemo_rl_lite.data.chat.special_tokens import restored
+from nemo_rl_lite.data.chat.special_tokens import unhide_tags
 from nemo_rl_lite.data.chat.template import ChatTemplate
 from nemo_rl_lite.data.chat.turns import Turn
 from nemo_rl_lite.data.formats.messages import reasoning_of
@@ -15,49 +15,64 @@ _NEAR = 40
 _NEXT_MESSAGE = "<|start|>assistant"
 
 
-class Spliced(NamedTuple):
+class Insertion(NamedTuple):
+    """A conversation's text after reasoning has been inserted."""
     text: str
     start: int
     """Where the reply's trained text starts."""
 
 
-def with_reasoning(template: ChatTemplate, text: str, start: int, turn: Turn) -> Spliced:
+def with_reasoning(template: ChatTemplate, text: str, start: int, turn: Turn) -> Insertion:
+    """Inserts the turn's reasoning into the reply that begins at `start`."""
     inline, _ = turn.split()
+    inline_is_dropped = bool(inline) and template.splits_on_tags
     given = reasoning_of(turn.message)
-    parts = [given] if given and given.strip() not in (inline or "") else []
-    reasoning = restored("\n\n".join([*parts, *([inline] if inline and template.splits_on_tags else [])]) or given)
+    parts = []
+    if given and given.strip() not in (inline or ""):
+        parts.append(given)
+    if inline and inline_is_dropped:
+        parts.append(inline)
+    reasoning = unhide_tags("\n\n".join(parts) or given)
     if template.is_harmony:
-        return Spliced(text[:start] + _message("analysis", reasoning.strip()) + text[start:], start)
-    tag, end = template.reasoning_tag, start
-    for empty in _EMPTY_BLOCK.finditer(text, max(start - _NEAR, 0), start + _NEAR):
-        if not text[start : empty.start()].strip() and start <= empty.end():
-            start, end = empty.span()
-            break
-    else:
-        if (opened := text.rfind(tag, max(start - _NEAR, 0), start)) >= 0 and not text[
-            opened + len(tag) : start
-        ].strip():
-            start = opened
-    prompted = template.generation_prompt
-    filled = prompted[prompted.rindex(tag) :] if open_tag(prompted) == tag else ""
-    opening = filled or (tag if tag.startswith("[") else f"{tag}\n")
-    gap = "\n" if opening.endswith("\n") else ""
-    if inline and template.splits_on_tags:  # as the user laid it out
+        return Insertion(text[:start] + _harmony_message("analysis", reasoning.strip()) + text[start:], start)
+
+    tag = template.reasoning_tag
+    start, end = _span_to_replace(text, start, tag)
+    prompt = template.generation_prompt
+    prompted_opening = prompt[prompt.rindex(tag) :] if open_tag(prompt) == tag else ""
+    opening = prompted_opening or (tag if tag.startswith("[") else f"{tag}\n")
+    if inline_is_dropped:  # as the user laid it out
         block = opening + reasoning.lstrip() + TAGS[tag]
     else:
-        block = opening + reasoning.strip() + gap + TAGS[tag] + (gap * 2 if tag == "<think>" else "")
-    return Spliced(text[:start] + block + text[end:], start + len(filled))
+        gap = "\n" if opening.endswith("\n") else ""
+        block = opening + reasoning.strip() + gap + TAGS[tag]
+        if tag == "<think>":
+            block += gap * 2
+    return Insertion(text[:start] + block + text[end:], start + len(prompted_opening))
 
 
-def with_aside(template: ChatTemplate, text: str, start: int, end: int, aside: str) -> str:
+def _span_to_replace(text: str, start: int, tag: str) -> tuple[int, int]:
+    """Returns the span of an empty reasoning block or a lone opening tag at a reply's start, or an empty span."""
+    earliest = max(start - _NEAR, 0)
+    for empty in _EMPTY_BLOCK.finditer(text, earliest, start + _NEAR):
+        if not text[start : empty.start()].strip() and start <= empty.end():
+            return empty.span()
+    opened = text.rfind(tag, earliest, start)
+    if opened >= 0 and not text[opened + len(tag) : start].strip():
+        return opened, start
+    return start, start
+
+
+def with_preamble(template: ChatTemplate, text: str, start: int, end: int, preamble: str) -> str:
     """Text beside calls goes before them. Harmony calls it a preamble."""
-    aside = restored(aside).strip()
+    preamble = unhide_tags(preamble).strip()
     if not template.is_harmony:
-        return text[:start] + aside + text[start:]
-    if (last := text.rfind(_NEXT_MESSAGE, start, end)) >= 0:  # after the reasoning
+        return text[:start] + preamble + text[start:]
+    last = text.rfind(_NEXT_MESSAGE, start, end)
+    if last >= 0:  # after the reasoning
         start = last + len(_NEXT_MESSAGE)
-    return text[:start] + _message("commentary", aside) + text[start:]
+    return text[:start] + _harmony_message("commentary", preamble) + text[start:]
 
 
-def _message(channel: str, text: str) -> str:
+def _harmony_message(channel: str, text: str) -> str:
     return f"<|channel|>{channel}<|message|>{text}<|end|>{_NEXT_MESSAGE}"

@@ -7,15 +7,22 @@ generation prompt after the marker before it ends, and runs through the end-of-t
 
 import re
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from nemo_rl_lite.data.chat.special_tokens import any_of
-from nemo_rl_lite.data.chat.template import ChatTemplate, shared_start
+from nemo_rl_lite.data.chat.template import ChatTemplate, common_prefix
 from nemo_rl_lite.data.row import Message
 from nemo_rl_lite.errors import UserError
 
 _MARKER = re.compile("\ufdd0(\\d+)\ufdd1")  # Unicode keeps these two out of all text, for uses like this
-_INSIDE = re.compile(r"\s*+[^\s>]*+[\s>]\s*+(?=\S)")
+_FIRST_WORD = re.compile(r"\s*+[^\s>]*+[\s>]\s*+(?=\S)")
+
+
+class _Anchor(NamedTuple):
+    """The last marker before a reply: its message's index, and its position in the text."""
+
+    message: int | None
+    position: int
 
 
 def trained_spans(
@@ -25,16 +32,10 @@ def trained_spans(
     variables: dict[str, Any],
     for_generation: bool = False,
 ) -> tuple[str, list[tuple[int, int]]]:
-    """The conversation's text, and where in it each of the `trained` messages starts and ends."""
+    """Returns the conversation's text, and where in it each of the `trained` messages starts and ends."""
     text = template.render(messages, for_generation, **variables)
     marked = [_marked(message, index) for index, message in enumerate(messages)]
-    pieces = _MARKER.split(template.render(marked, for_generation, **variables))
-    if "".join(pieces[::2]) != text:
-        raise _refusal("what it writes around the messages depends on their exact text")
-    places, position = {}, 0
-    for piece, index in zip(pieces[::2], pieces[1::2], strict=False):
-        position += len(piece)
-        places[int(index)] = position
+    places = _marker_positions(template.render(marked, for_generation, **variables), text)
 
     spans = []
     for index in trained:
@@ -43,15 +44,29 @@ def trained_spans(
         later = (i for i in range(index + 1, len(messages)) if i in places)
         # Some templates gather all system messages at the top.
         limit = next((places[i] for i in later if places[i] > place or messages[i]["role"] != "system"), len(text))
-        follows_a_question = before == index - 1 and messages[index - 1]["role"] == "user"
-        if follows_a_question and (
-            lead_in := _plain_lead_in(template, text, place, marked[index - 1], messages[index])
-        ):
+        lead_in = 0
+        if before == index - 1 and messages[index - 1]["role"] == "user":
+            lead_in = _plain_lead_in(template, text, place, marked[index - 1], messages[index])
+        if lead_in:
             start = place + lead_in
         else:
-            start = _start(template, text, marked, variables, (before, place), (index, places.get(index, limit)))
+            start = _start(template, text, marked, variables, index, _Anchor(before, place), places.get(index, limit))
         spans.append((start, _end(template, text, messages[index], start, places.get(index), limit)))
     return text, spans
+
+
+def _marker_positions(marked_text: str, text: str) -> dict[int, int]:
+    """Returns, by message index, where each marker would be in the unmarked `text`."""
+    pieces = _MARKER.split(marked_text)
+    between_markers = pieces[::2]
+    if "".join(between_markers) != text:
+        raise _refusal("what it writes around the messages depends on their exact text")
+    positions = {}
+    position = 0
+    for piece, index in zip(between_markers, pieces[1::2], strict=False):
+        position += len(piece)
+        positions[int(index)] = position
+    return positions
 
 
 def _start(
@@ -59,18 +74,20 @@ def _start(
     text: str,
     marked: list[Message],
     variables: dict[str, Any],
-    previous: tuple[int | None, int],
-    reply: tuple[int, int],
+    index: int,
+    previous: _Anchor,
+    limit: int,
 ) -> int:
-    """Of a reply. It and the message before it are each given by their index and their place in the text."""
-    (before, place), (index, limit) = previous, reply
+    """Returns where reply `index` starts, which is between the `previous` marker and `limit`."""
+    before, place = previous
     start = place
     if context := _context(marked, index):
         assert before is not None
         start += _lead_in(text, place, template.render(context, True, **variables), marked[before], before)
     elif before is not None:  # a greeting, after a system message that may quote the header
         rest = _MARKER.split(marked[before]["content"])[-1].rstrip()
-        place = start = start + len(shared_start(rest, text[start : start + len(rest)]))
+        start += len(common_prefix(rest, text[start : start + len(rest)]))
+        place = start
     # Some generation prompts stop short of the header, and a greeting has none.
     header = template.reply_header
     if header.strip() and header not in text[place:start] and header in text[start:limit]:
@@ -86,15 +103,17 @@ def _refusal(reason: str) -> UserError:
 
 def _marked(message: Message, index: int) -> Message:
     """TokenEscaper stay inside the white space that templates trim, and off the ends of prompts, which they test."""
-    content, role = message["content"], message["role"]
+    content = message["content"]
+    role = message["role"]
     if role not in ("user", "tool", "ipython") and not content.strip():
         return message
     if role in ("tool", "ipython"):
         cut = len(content) - len(content.lstrip())
-    elif role != "assistant" and (inside := _INSIDE.match(content)):
-        cut = inside.end()
-    else:
+    elif role == "assistant":
         cut = len(content.rstrip())
+    else:
+        first_word = _FIRST_WORD.match(content)
+        cut = first_word.end() if first_word else len(content.rstrip())
     return message | {"content": f"{content[:cut]}\ufdd0{index}\ufdd1{content[cut:]}"}
 
 
@@ -126,10 +145,11 @@ def _lead_in(text: str, place: int, prompt: str, message: Message, index: int) -
     if marker not in prompt:
         raise _refusal("it leaves out the message before a reply when it prompts for that reply")
     rests = prompt.rpartition(marker)[2], message["content"].partition(marker)[2].rstrip()
-    return max(len(shared_start(rest, text[place : place + len(rest)])) for rest in rests)
+    return max(len(common_prefix(rest, text[place : place + len(rest)])) for rest in rests)
 
 
 def _end(template: ChatTemplate, text: str, message: Message, start: int, place: int | None, limit: int) -> int:
+    """Returns where a reply ends: after the end-of-turn token between its marker at `place` and `limit`."""
     if not template.ends_of_turn:
         raise _refusal(
             "it writes no special token of this tokenizer after a reply, so the model could not learn to stop"

@@ -1,4 +1,4 @@
-"""A chat template, and what trial conversations show about it. No template is known by name."""
+"""A chat template, and what rendering probe conversations shows about it. No template is known by name."""
 
 import json
 import re
@@ -8,15 +8,22 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from nemo_rl_lite.data.chat.special_tokens import BREAK, any_of, restored
+from nemo_rl_lite.data.chat.special_tokens import ESCAPE, any_of, unhide_tags
 from nemo_rl_lite.data.formats.messages import REASONING_KEYS
 from nemo_rl_lite.data.row import Message
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies.reasoning import END_THINK, OPENING, TAGS, THINK
 
-_ASK, _REPLY, _AGAIN, _ARGUMENT, _RESULT = (f"trial{word}text" for word in ("ask", "reply", "again", "value", "result"))
-_SECOND, _THOUGHT, _TOOL_NAME = (f"trial{word}text" for word in ("second", "thought", "tool"))
-_ESCAPED_BREAK = ascii(BREAK)[1:-1]  # as `tojson` or `repr` may write it
+# Words for the probes, which no template writes by itself.
+_ASK = "trialasktext"
+_REPLY = "trialreplytext"
+_AGAIN = "trialagaintext"
+_ARGUMENT = "trialvaluetext"
+_RESULT = "trialresulttext"
+_SECOND = "trialsecondtext"
+_THOUGHT = "trialthoughttext"
+_TOOL_NAME = "trialtooltext"
+_ESCAPE_IN_JSON = ascii(ESCAPE)[1:-1]  # as `tojson` or `repr` may write it
 _TAG_OR_WORD = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+")
 _QUESTION = [{"role": "user", "content": _ASK}]
 _EXCHANGE = [*_QUESTION, {"role": "assistant", "content": _REPLY}]
@@ -31,13 +38,14 @@ _TWO_CALLS = _CALL | {"tool_calls": [*_CALL["tool_calls"], _OTHER_CALL]}
 _CALL_RESULT = {"role": "tool", "name": "look_up", "tool_call_id": "call00001", "content": _RESULT}
 
 
-def trial_tool(name: str) -> dict[str, Any]:
+def probe_tool(name: str) -> dict[str, Any]:
     properties = {"word": {"type": "string", "description": "A word"}}
     parameters = {"type": "object", "properties": properties, "required": ["word"]}
     return {"type": "function", "function": {"name": name, "description": "Looks it up", "parameters": parameters}}
 
 
 class ChatTemplate:
+    """A Jinja chat template. Its properties are found by rendering probes, each when it is first needed."""
     def __init__(
         self,
         texts: dict[str, str],
@@ -49,31 +57,29 @@ class ChatTemplate:
         """`texts` has the `default` template and maybe one for `tool_use`. `stops` are the model's own stop tokens."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        self._render, self._texts, self._stops = render_jinja_template, texts, stops
-        self.name, self.source = name, "\n".join(texts.values())
+        self._render = render_jinja_template
+        self._texts = texts
+        self._stops = stops
+        self.name = name
+        self.source = "\n".join(texts.values())
         self.tools: list[dict[str, Any]] = variables.get("tools") or []
         """Those of every row that has none of its own."""
         self._unclosed_call: tuple[re.Pattern[str], str] | None = None
         # One clock, so that a row rendered twice at midnight has one date.
         self._variables = {"strftime_now": datetime.now().strftime, **variables}
         self._added = re.compile(any_of(added_tokens))
-        # Templates differ in the types that they take. Use the first form of a message whose text comes out.
-        self._as_parts = self._empty_as_null = self._arguments_as_text = False
-        if _ASK not in self._trial(_QUESTION):
-            self._as_parts = True
-            if _ASK not in self._trial(_QUESTION):
-                self._as_parts = False
-                self.render(_QUESTION)  # its own error says more
-                raise UserError("The chat template does not write the user's message.")
-        for self._empty_as_null, self._arguments_as_text in product((False, True), repeat=2):
-            if _ARGUMENT in self._trial([*_QUESTION, _CALL]):
-                break
-        else:
-            self._empty_as_null = self._arguments_as_text = False
+        # Templates differ in the types that they take. The first form whose text comes out is used.
+        self._as_parts = False
+        self._empty_as_null = False
+        self._arguments_as_text = False
+        self._choose_content_form()
+        self._choose_call_form()
         self._unclosed_call = self._find_unclosed_call()
 
     def render(self, messages: list[Message], for_generation: bool = False, **variables: Any) -> str:
-        text = self._texts.get("tool_use" if variables.get("tools", self.tools) else "default", self._texts["default"])
+        text = self._texts["default"]
+        if variables.get("tools", self.tools):
+            text = self._texts.get("tool_use", text)
         if self._as_parts or self._empty_as_null or self._arguments_as_text:
             messages = [self._in_accepted_form(message) for message in messages]
         try:
@@ -86,46 +92,42 @@ class ChatTemplate:
         if self._unclosed_call:
             pattern, closing = self._unclosed_call
             rendered = pattern.sub(lambda found: found.group() + closing, rendered)
-        return restored(rendered.replace(_ESCAPED_BREAK, BREAK))
+        return unhide_tags(rendered.replace(_ESCAPE_IN_JSON, ESCAPE))
 
     @property
     def closes_lone_calls(self) -> bool:
-        """If not, `render` closes them as the template closes two."""
+        """Whether it closes a turn with one call. If not, `render` closes it as the template closes two."""
         return self._unclosed_call is None
 
     @cached_property
     def ends_a_reply_before_a_system_message(self) -> bool:
-        """It does not, if the opening of the user's turn is what ends one."""
+        """False if the opening of the user's turn is what ends a reply."""
         rest = [{"role": "system", "content": _SECOND}, {"role": "user", "content": _AGAIN}]
         between = self._after(_REPLY, [*_EXCHANGE, *rest]).partition(_SECOND)[0]
         return any(token in between for token in self.ends_of_turn)
 
     @cached_property
     def writes_calls(self) -> bool:
-        return _ARGUMENT in self._trial([*_QUESTION, _CALL])
+        return _ARGUMENT in self._probe([*_QUESTION, _CALL])
 
     @cached_property
     def writes_parallel_calls(self) -> bool:
-        text = self._trial([*_QUESTION, _TWO_CALLS])
+        text = self._probe([*_QUESTION, _TWO_CALLS])
         return _ARGUMENT in text and _SECOND in text
 
     @cached_property
     def writes_text_beside_calls(self) -> bool:
-        text = self._trial([*_QUESTION, _CALL | {"content": _REPLY}])
+        text = self._probe([*_QUESTION, _CALL | {"content": _REPLY}])
         return _ARGUMENT in text and _REPLY in text
 
     @cached_property
     def writes_tools(self) -> bool:
-        return _TOOL_NAME in self._trial(_QUESTION, tools=[trial_tool(_TOOL_NAME)])
+        return _TOOL_NAME in self._probe(_QUESTION, tools=[probe_tool(_TOOL_NAME)])
 
     @cached_property
     def reasoning_keys(self) -> list[str]:
         """The fields of a message from which it takes reasoning."""
-        return [
-            key
-            for key in REASONING_KEYS
-            if any(_THOUGHT in self._trial([*_QUESTION, reply | {key: _THOUGHT}]) for reply in (_EXCHANGE[-1], _CALL))
-        ]
+        return [key for key in REASONING_KEYS if self._renders_field(key)]
 
     @property
     def reasoning_key(self) -> str | None:
@@ -150,22 +152,23 @@ class ChatTemplate:
         """Whether it looks for reasoning in a reply's text."""
         content = THINK + _THOUGHT + END_THINK + _SECOND + END_THINK + _REPLY
         turn = {"role": "assistant", "content": content}
-        return self._trial([*_QUESTION, turn, {"role": "user", "content": _AGAIN}, turn]).count(content) < 2
+        return self._probe([*_QUESTION, turn, {"role": "user", "content": _AGAIN}, turn]).count(content) < 2
 
     @cached_property
     def markup(self) -> set[str]:
         """The added tokens with which it lays out a plain conversation."""
-        text = self._trial([*_EXCHANGE, {"role": "user", "content": _AGAIN}], tools=None) + self.generation_prompt
+        text = self._probe([*_EXCHANGE, {"role": "user", "content": _AGAIN}], tools=None) + self.generation_prompt
         return set(self._added.findall(text))
 
     @cached_property
     def opens_calls_with_a_token(self) -> bool:
-        """So that text can stand before them."""
-        plain, called = self._after(_ASK, _EXCHANGE), self.trial_call[1]
-        return bool(self._added.match(called.removeprefix(shared_start(plain, called)).lstrip()))
+        """Whether calls begin with an added token, so that text can stand before them."""
+        plain = self._after(_ASK, _EXCHANGE)
+        _, called = self.probe_call
+        return bool(self._added.match(called.removeprefix(common_prefix(plain, called)).lstrip()))
 
     @cached_property
-    def trial_reply(self) -> tuple[str, str, str]:
+    def probe_reply(self) -> tuple[str, str, str]:
         """Reasoning, an answer, and the reply in which the template writes them."""
         reply = _EXCHANGE[-1] | ({self.reasoning_key: _THOUGHT} if self.reasoning_key else {})
         return _THOUGHT, _REPLY, self._after(_ASK, [*_QUESTION, reply])
@@ -178,9 +181,11 @@ class ChatTemplate:
         """The token that ends the last reply, then any other that ends an earlier one. Empty if there is none."""
         last = self._after(_REPLY, _EXCHANGE)
         earlier = self._after(_REPLY, [*_EXCHANGE, {"role": "user", "content": _AGAIN}]).partition(_AGAIN)[0]
-        if shared := self._added.findall(shared_start(last, earlier)):
+        if shared := self._added.findall(common_prefix(last, earlier)):
+            if stops := [token for token in shared if token in self._stops]:
+                return stops[:1]
             always_prompts = self._after(_ASK, _QUESTION) == self.generation_prompt  # so the rest opens a turn
-            return [token for token in shared if token in self._stops][:1] or [shared[0 if always_prompts else -1]]
+            return shared[:1] if always_prompts else shared[-1:]
         # Either the last reply has an end of its own, or the next turn's opening is all that ends a reply.
         return self._added.findall(last)[:1] + self._added.findall(earlier)[:1]
 
@@ -192,7 +197,8 @@ class ChatTemplate:
             return self.ends_of_turn
         if self._added.search(self._after(_REPLY, _EXCHANGE)):
             return self._added.findall(last)[-1:] + self.ends_of_turn
-        return self._added.findall(self._after(_ARGUMENT, [*_QUESTION, _CALL, _CALL_RESULT]).removeprefix(last))[:1]
+        before_result = self._after(_ARGUMENT, [*_QUESTION, _CALL, _CALL_RESULT]).removeprefix(last)
+        return self._added.findall(before_result)[:1]
 
     @cached_property
     def generation_prompt(self) -> str:
@@ -203,18 +209,18 @@ class ChatTemplate:
     def reply_header(self) -> str:
         """What opens a reply, without what closes the turn before it."""
         written = self._after(_ASK, [*_EXCHANGE, {"role": "user", "content": _AGAIN}])
-        return shared_start(self.generation_prompt, written).removeprefix(self._after(_ASK, _QUESTION))
+        return common_prefix(self.generation_prompt, written).removeprefix(self._after(_ASK, _QUESTION))
 
     @cached_property
     def prompts_with_its_header(self) -> bool:
-        """And with nothing after it, such as a reasoning tag, that a row might switch on or off."""
-        header, prompt = self.reply_header, self.generation_prompt
-        return (
-            bool(header.strip()) and prompt.endswith(header) and not OPENING.search(prompt) and END_THINK not in prompt
-        )
+        """Whether the generation prompt ends with `reply_header`, and has no reasoning tag that a row might switch."""
+        header = self.reply_header
+        prompt = self.generation_prompt
+        has_reasoning_tag = OPENING.search(prompt) or END_THINK in prompt
+        return bool(header.strip()) and prompt.endswith(header) and not has_reasoning_tag
 
     @cached_property
-    def trial_call(self) -> tuple[dict[str, Any], str]:
+    def probe_call(self) -> tuple[dict[str, Any], str]:
         """A tool call, and the reply in which the template writes it."""
         return _FUNCTION, self._after(_ASK, [*_QUESTION, _CALL])
 
@@ -228,7 +234,8 @@ class ChatTemplate:
         # Some templates take one call a turn, so only its id and name are those of the real calls.
         call = {"id": ids[0], "type": "function", "function": _FUNCTION | {"name": results[0][0]}}
         rest = self.render([*_QUESTION, _CALL | {"tool_calls": [call]}, *answers], True).partition(_ARGUMENT)[2]
-        if not (end := re.search(any_of(self.ends_of_call), rest)):
+        end = re.search(any_of(self.ends_of_call), rest)
+        if not end:
             raise UserError("The chat template does not write a tool call and then end the turn.")
         return rest[end.end() :]
 
@@ -246,24 +253,54 @@ class ChatTemplate:
         before = self.render(_QUESTION, True, bos_token="").partition(_ASK)[0].strip()
         return "".join(self._added.findall(before)[:1]), before.rpartition("\n")[2]
 
-    def _find_unclosed_call(self) -> tuple[re.Pattern[str], str] | None:
-        """DeepSeek-V3's template writes what closes a turn's calls only after the second of them."""
-        lone, last = self._after(_ARGUMENT, [*_QUESTION, _CALL]), self._after(_SECOND, [*_QUESTION, _TWO_CALLS])
-        closing, between = last.removeprefix(lone), self._after(_ARGUMENT, [*_QUESTION, _TWO_CALLS]).removeprefix(lone)
-        tokens = [self._added.findall(text) for text in (lone, closing, between)]
-        if not last.startswith(lone) or not all(tokens):
-            return None
-        return re.compile(rf"{re.escape(tokens[0][-1])}(?!\s*(?:{any_of([tokens[1][0], tokens[2][0]])}))"), closing
+    def _choose_content_form(self) -> None:
+        if _ASK in self._probe(_QUESTION):
+            return
+        self._as_parts = True
+        if _ASK not in self._probe(_QUESTION):
+            self._as_parts = False
+            self.render(_QUESTION)  # its own error says more
+            raise UserError("The chat template does not write the user's message.")
 
-    def _trial(self, messages: list[Message], **variables: Any) -> str:
-        """Nothing, if the template does not take such a conversation."""
+    def _choose_call_form(self) -> None:
+        for empty_as_null, arguments_as_text in product((False, True), repeat=2):
+            self._empty_as_null = empty_as_null
+            self._arguments_as_text = arguments_as_text
+            if _ARGUMENT in self._probe([*_QUESTION, _CALL]):
+                return
+        self._empty_as_null = False
+        self._arguments_as_text = False
+
+    def _find_unclosed_call(self) -> tuple[re.Pattern[str], str] | None:
+        """Returns a pattern for the end of a lone call that is not closed, and the text that closes it.
+
+        DeepSeek-V3's template writes what closes a turn's calls only after the second of them.
+        """
+        after_lone = self._after(_ARGUMENT, [*_QUESTION, _CALL])
+        after_last = self._after(_SECOND, [*_QUESTION, _TWO_CALLS])
+        closing = after_last.removeprefix(after_lone)
+        between = self._after(_ARGUMENT, [*_QUESTION, _TWO_CALLS]).removeprefix(after_lone)
+        lone_tokens = self._added.findall(after_lone)
+        closing_tokens = self._added.findall(closing)
+        between_tokens = self._added.findall(between)
+        if not (after_last.startswith(after_lone) and lone_tokens and closing_tokens and between_tokens):
+            return None
+        continuation = any_of([closing_tokens[0], between_tokens[0]])
+        return re.compile(rf"{re.escape(lone_tokens[-1])}(?!\s*(?:{continuation}))"), closing
+
+    def _renders_field(self, key: str) -> bool:
+        """Whether it renders this field of a plain reply, or of one with a call."""
+        return any(_THOUGHT in self._probe([*_QUESTION, reply | {key: _THOUGHT}]) for reply in (_EXCHANGE[-1], _CALL))
+
+    def _probe(self, messages: list[Message], **variables: Any) -> str:
+        """Renders the messages, or returns nothing if the template does not take such a conversation."""
         try:
             return self.render(messages, **variables)
         except UserError:
             return ""
 
     def _after(self, word: str, messages: list[Message]) -> str:
-        return self._trial(messages).partition(word)[2]
+        return self._probe(messages).partition(word)[2]
 
     def _in_accepted_form(self, message: Message) -> Message:
         message = dict(message)
@@ -276,7 +313,7 @@ class ChatTemplate:
         return message
 
 
-def shared_start(one: str, other: str) -> str:
+def common_prefix(one: str, other: str) -> str:
     """What two texts both begin with. Half of a tag or word is no match."""
     if other.startswith(one):
         return one

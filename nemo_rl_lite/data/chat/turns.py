@@ -1,20 +1,22 @@
-"""A message on its way through the template."""
+"""A message, with what the renderer knows about it."""
 
 from dataclasses import dataclass
 
 from nemo_rl_lite.data.row import Message
 from nemo_rl_lite.replies.reasoning import CLOSING, OPENING
 
-INSTRUCTIONS, RESULTS = ("system", "developer"), ("tool", "ipython")
+SYSTEM_ROLES = ("system", "developer")
+TOOL_ROLES = ("tool", "ipython")
 
 
 @dataclass(slots=True)
 class Turn:
+    """One message of a conversation that is being rendered."""
     message: Message
     number: int
     """Its place in the row, from 1, for messages to the user."""
     is_trained: bool = False
-    aside: str = ""
+    preamble: str = ""
     """Text beside its calls that the template does not write."""
 
     @property
@@ -26,10 +28,12 @@ class Turn:
         return self.message.get("tool_calls", [])
 
     def split(self) -> tuple[str | None, str]:
-        """The reasoning that a reply's text begins with, if it does, and the rest."""
+        """Splits a reply's text into the reasoning that it begins with, if any, and the rest."""
         content = self.message["content"]
-        if self.role != "assistant" or not (closing := CLOSING.search(content)):
+        closing = CLOSING.search(content) if self.role == "assistant" else None
+        if not closing:
             return None, content
         reasoning = content[: closing.start()].lstrip()
-        opening = OPENING.match(reasoning)
-        return reasoning[opening.end() :] if opening else reasoning, content[closing.end() :]
+        if opening := OPENING.match(reasoning):
+            reasoning = reasoning[opening.end() :]
+        return reasoning, content[closing.end() :]

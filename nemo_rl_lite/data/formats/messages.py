@@ -1,17 +1,18 @@
-"""Gives messages one form, whichever dataset format they come in."""
+"""Converts messages of any dataset format, such as ShareGPT's or OpenAI's, to the form that chat templates take."""
 
 import json
 import re
 from collections.abc import Collection
 from typing import Any
 
-from nemo_rl_lite.data.formats.columns import Decimal, as_flag, as_structure, as_text, folded, without_nulls
+from nemo_rl_lite.data.formats.columns import JsonFloat, as_flag, as_structure, as_text, normalize_name, without_nulls
 from nemo_rl_lite.data.row import DropRow, Message, Row
 from nemo_rl_lite.errors import UserError
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
-_TRAINS = ("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask", "train", "training", "trainable")
-_MASKS = ("masked", "mask")
+_TRAIN_FLAGS = ("weight", "loss", "loss_scale", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+_MASK_FLAGS = ("masked", "mask")
+_TEXT_PARTS = ("text", "input_text", "output_text", *REASONING_KEYS)
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{(?=.*?["']role["']\s*:)(?=.*?["']content["']\s*:)""", re.DOTALL)
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")} | {
     "human": "user",
@@ -33,16 +34,18 @@ def holds_messages(value: Any, may_be_text: bool) -> bool:
 
 
 def reasoning_of(message: Message) -> str:
-    """Under any of its usual keys."""
+    """Returns the reasoning under any of its usual keys."""
     texts = (message[key] for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key].strip())
     return "\n\n".join(dict.fromkeys(texts))
 
 
 class MessageReader:
-    """Its remarks go to `row`."""
+    """A reader for the messages of one row, to which it adds its notes."""
 
-    def __init__(self, row: Row, storage: str, leave_out: Collection[str]) -> None:
-        self.row, self.storage, self.leave_out = row, storage, leave_out
+    def __init__(self, row: Row, file_type: str, leave_out: Collection[str]) -> None:
+        self.row = row
+        self.file_type = file_type
+        self.leave_out = leave_out
 
     def read(self, value: Any, column: str) -> list[Message]:
         items = as_structure(value, list, f"The column {column!r}")
@@ -54,17 +57,16 @@ class MessageReader:
         return [self._message(as_structure(item, dict, f"A message in {column!r}")) for item in items]
 
     def _message(self, given: dict[str, Any]) -> Message:
-        message = {
-            folded(key): value
-            for key, value in (without_nulls(given) if self.storage == "arrow" else given).items()
-            if value is not None
-        }
-        speaker = folded(str(message.pop("role" if "role" in message else "from", None)))
+        fields = without_nulls(given) if self.file_type == "arrow" else given
+        message = {normalize_name(key): value for key, value in fields.items() if value is not None}
+        speaker = normalize_name(str(message.pop("role" if "role" in message else "from", None)))
         if speaker not in _ROLES:
             raise UserError(f"A message's role must be system, user, assistant or tool: {given!r:.100}.")
-        role, content = _ROLES[speaker], message.pop("content" if "content" in message else "value", None)
+        role = _ROLES[speaker]
+        content = message.pop("content" if "content" in message else "value", None)
         if speaker == "function_call":  # ShareGPT keeps the call in the text
-            content, message["tool_calls"] = None, content if str(content).lstrip().startswith("[") else [content]
+            message["tool_calls"] = content if str(content).lstrip().startswith("[") else [content]
+            content = None
         if call := message.pop("function_call", None):
             message["tool_calls"] = [call]
         if calls := message.pop("tool_calls", None):
@@ -72,11 +74,12 @@ class MessageReader:
         elif content is None:
             content = message.pop("refusal", None)  # where OpenAI's API puts the text of one
         if content is None and not calls and not reasoning_of(message):
-            if not {"content", "value"} & {folded(key) for key in given}:
+            if not {"content", "value"} & {normalize_name(key) for key in given}:
                 raise UserError(f"A message has no content: {given!r:.100}.")
             if role in ("user", "assistant"):
                 raise DropRow
-        message = {"role": role, "content": self._content(content, role, message), **message}
+        text = self._content(content, role, message)
+        message = {"role": role, "content": text, **message}
         if len(message) > 2:
             self._leave_out(message)
             self._read_flags(message)
@@ -86,33 +89,35 @@ class MessageReader:
         return message
 
     def _content(self, content: Any, role: str, message: Message) -> str:
+        """Returns the content as text. Parts of it that are reasoning move to the message's `reasoning_content`."""
         if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-            texts = [part.get(part["type"], part.get("text", part.get("content"))) for part in content]
-            kinds = [part["type"] if isinstance(text, str) else None for part, text in zip(content, texts, strict=True)]
-            if all(kind in ("text", "input_text", "output_text", *REASONING_KEYS) for kind in kinds):
-                parts = list(zip(kinds, texts, strict=True))
+            parts = [(part["type"], _text_of_part(part)) for part in content]
+            if all(isinstance(text, str) and kind in _TEXT_PARTS for kind, text in parts):
                 if thoughts := [text for kind, text in parts if kind in REASONING_KEYS]:
                     message["reasoning_content"] = "\n\n".join(filter(None, [reasoning_of(message), *thoughts]))
                 return "".join(text for kind, text in parts if kind not in REASONING_KEYS)
             if role != "tool":
-                raise UserError(f"Only text can be trained, and a message has {[part['type'] for part in content]}.")
+                raise UserError(f"Only text can be trained, and a message has {[kind for kind, _ in parts]}.")
         if role == "tool" and isinstance(content, dict | list):
             return json.dumps(content, ensure_ascii=False, default=str)
-        remark_on_spelling(content, self.row)
+        note_number_spelling(content, self.row)
         return "" if content is None else as_text(content, "content")
 
     def _leave_out(self, message: Message) -> None:
         for name in self.leave_out:
-            keys = REASONING_KEYS if name == "reasoning" else () if name in ("role", "content") else (name,)
+            if name in ("role", "content"):
+                continue
+            keys = REASONING_KEYS if name == "reasoning" else (name,)
             removed = [message.pop(key) for key in keys if key in message]
             if name == "text_beside_calls" and "tool_calls" in message:
-                removed, message["content"] = [message["content"].strip()], ""
+                removed = [message["content"].strip()]
+                message["content"] = ""
             if any(removed):
-                self.row.note(f"{name!r} is left out of messages (data.leave_out)", is_new=True)
+                self.row.note(f"{name!r} is left out of messages (data.leave_out)", new_in_v2=True)
 
     def _read_flags(self, message: Message) -> None:
-        """Leaves `weight`, as 0, on a turn that is not to be trained."""
-        for key in (*_TRAINS, *_MASKS):
+        """Reads the flags that say whether a turn is trained, and sets `weight` to 0 on a turn that is not."""
+        for key in (*_TRAIN_FLAGS, *_MASK_FLAGS):
             if key not in message:
                 continue
             value = message[key] if key == "weight" else message.pop(key)
@@ -122,17 +127,24 @@ class MessageReader:
                     f"A turn has {key}={value!r:.40}. A turn is trained whole or not at all: give it weight 1 or 0, "
                     f"or set data.leave_out=[{key}]."
                 )
-            is_trained = flag != (key in _MASKS)
+            is_trained = not flag if key in _MASK_FLAGS else flag
             if message["role"] != "assistant" and is_trained:
-                self.row.note(f"only replies are trained, though a {message['role']} turn has {key}={value}", True)
+                self.row.warn(f"only replies are trained, though a {message['role']} turn has {key}={value}")
             elif message["role"] == "assistant" and not is_trained:
-                self.row.note(f"a turn with {key}={value} is not trained", is_new=key != "weight" or value != 0)
+                self.row.note(f"a turn with {key}={value} is not trained", new_in_v2=key != "weight" or value != 0)
                 message["weight"] = 0
 
 
-def remark_on_spelling(value: Any, row: Row) -> None:
-    if isinstance(value, Decimal) and value.spelling != str(value):
-        row.note("a number is trained as it was written, such as 1.50", is_new=True)
+def note_number_spelling(value: Any, row: Row) -> None:
+    if isinstance(value, JsonFloat) and value.spelling != str(value):
+        row.note("a number is trained as it was written, such as 1.50", new_in_v2=True)
+
+
+def _text_of_part(part: dict[str, Any]) -> Any:
+    for key in (part["type"], "text", "content"):
+        if key in part:
+            return part[key]
+    return None
 
 
 def _tool_call(given: Any, row: Row) -> dict[str, Any]:
@@ -142,7 +154,7 @@ def _tool_call(given: Any, row: Row) -> dict[str, Any]:
         raise UserError(f"A tool call has no name: {given!r:.100}.")
     key = next(filter(function.get, ("arguments", "parameters", "args", "input")), "arguments")
     if key != "arguments":
-        row.note(f"a call's {key!r} are written as its arguments", is_new=True)
+        row.note(f"a call's {key!r} are written as its arguments", new_in_v2=True)
     arguments = as_structure(function.get(key) or {}, dict, "A tool call's arguments")
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

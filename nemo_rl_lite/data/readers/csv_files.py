@@ -7,8 +7,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
-from nemo_rl_lite.data.formats.detect import count_known_columns, no_shape
-from nemo_rl_lite.data.readers.records import MAX_ROW_SIZE, TOO_LARGE, Record, checked
+from nemo_rl_lite.data.formats.detect import count_known_columns, no_prompt_message
+from nemo_rl_lite.data.readers.records import MAX_ROW_SIZE, TOO_LARGE, Record, check_utf8
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.data.splits import file_format
 from nemo_rl_lite.errors import UserError
@@ -20,19 +20,22 @@ def _lines(text: IO[str], file: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_SIZE + 1), ""), 1):
         if len(line) > MAX_ROW_SIZE:
             raise UserError(f"{file}, line {number}: {TOO_LARGE}")
-        yield checked(line, file, number)
+        yield check_utf8(line, file, number)
 
 
 def read_table(text: IO[str], file: Path, source: Source) -> Iterator[Record]:
     csv.field_size_limit(MAX_ROW_SIZE)
     lines = _lines(text, file)
-    if not (first := list(islice(lines, _HEADER_SEARCH_LINES))):
+    first_lines = list(islice(lines, _HEADER_SEARCH_LINES))
+    if not first_lines:
         return
-    skipped, delimiter, header = _find_header(first, file, source)
-    spaced = f"{delimiter} " in first[skipped]  # typed as `a, b`; otherwise a leading space belongs to the text
-    rows, number = _TableRows(chain(first[skipped + 1 :], lines), delimiter, spaced, len(header)), skipped + 2
+    header_index, delimiter, header = _find_header(first_lines, file, source)
+    # After a header typed as `a, b`, a space that follows a delimiter is not part of the cell.
+    skips_spaces = f"{delimiter} " in first_lines[header_index]
+    rows = _TableRows(chain(first_lines[header_index + 1 :], lines), delimiter, skips_spaces, len(header))
+    line = header_index + 2
     while True:
-        place = f"{file}, line {number}"
+        place = f"{file}, line {line}"
         try:
             cells, line_count = rows.take()
         except StopIteration:
@@ -40,9 +43,11 @@ def read_table(text: IO[str], file: Path, source: Source) -> Iterator[Record]:
         except csv.Error as error:
             cause = TOO_LARGE if "field limit" in str(error) else f"A quote is not closed or not doubled ({error})."
             raise UserError(f"{place}: {cause}") from None
-        number += line_count
-        if not "".join(cells).strip(" \t,;") or [cell.strip("\ufeff ") for cell in cells[: len(header)]] == header:
-            continue  # a blank row, or the header again where files were joined
+        line += line_count
+        is_blank = not "".join(cells).strip(" \t,;")
+        repeats_header = [cell.strip("\ufeff ") for cell in cells[: len(header)]] == header  # where files were joined
+        if is_blank or repeats_header:
+            continue
         if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
             raise UserError(
                 f"{place}: The row has {len(cells)} cells and the header has {len(header)}. "
@@ -53,13 +58,15 @@ def read_table(text: IO[str], file: Path, source: Source) -> Iterator[Record]:
 
 
 class _TableRows:
-    """A TSV file may quote its cells as CSV does, or may have no quoting, so that a quote is text."""
+    """A CSV reader that also reads TSV without quoting, in which a quote is text."""
 
-    def __init__(self, lines: Iterator[str], delimiter: str, spaced: bool, width: int) -> None:
-        self._lines, self._is_tsv, self._width = lines, delimiter == "\t", width
+    def __init__(self, lines: Iterator[str], delimiter: str, skips_spaces: bool, width: int) -> None:
+        self._lines = lines
+        self._is_tsv = delimiter == "\t"
+        self._width = width
         self._put_back: deque[str] = deque()
         self._taken: list[str] = []
-        self._reader = csv.reader(iter(self._line, ""), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+        self._reader = csv.reader(iter(self._line, ""), delimiter=delimiter, strict=True, skipinitialspace=skips_spaces)
         self._dialect = self._reader.dialect
 
     def take(self) -> tuple[list[str], int]:
@@ -87,21 +94,18 @@ class _TableRows:
 
 def _find_header(lines: list[str], file: Path, source: Source) -> tuple[int, str, list[str]]:
     """The first line, and the delimiter, that give most known column names. Lines above it are titles."""
-    candidates = [
-        (
-            index,
-            delimiter,
-            [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))],
-        )
-        for index, line in enumerate(lines)
-        for delimiter in ("\t,;|" if file_format(file) == ".tsv" else ",;\t|")
-    ]
+    delimiters = "\t,;|" if file_format(file) == ".tsv" else ",;\t|"
+    candidates = []
+    for index, line in enumerate(lines):
+        for delimiter in delimiters:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            candidates.append((index, delimiter, [cell.strip() for cell in cells]))
     index, delimiter, header = max(candidates, key=lambda candidate: count_known_columns(candidate[2], source))
     top = next(cells for _, other, cells in candidates if other == delimiter)
     # One known word under a full row of the same width is more likely a value than a header.
     could_be_data = index > 0 and len(top) == len(header) > 1 and all(top)
     if count_known_columns(header, source) < (2 if could_be_data else 1):
-        raise UserError(f"{file}, line 1: {no_shape(top, source)}")
+        raise UserError(f"{file}, line 1: {no_prompt_message(top, source)}")
     while not header[-1]:
         header.pop()
     if repeated := [name for name in header if name and header.count(name) > 1]:

@@ -18,6 +18,8 @@ from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.data.splits import compression, file_format
 from nemo_rl_lite.errors import UserError
 
+_BATCH_ROWS = 256
+
 
 def read_file(file: Path, source: Source, on_position: Callable[[int], None] = lambda _: None) -> Iterator[Record]:
     """`on_position` is told now and then how many of the file's bytes are read."""
@@ -87,7 +89,8 @@ def _records(stream: IO[bytes], file: Path, source: Source) -> Iterator[Record]:
         return
     # Bytes that are not UTF-8 are kept until their line is known.
     with io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape") as text:
-        yield from (read_table if file_format(file) in (".csv", ".tsv") else read_json)(text, file, source)
+        read = read_table if file_format(file) in (".csv", ".tsv") else read_json
+        yield from read(text, file, source)
 
 
 def _read_arrow(stream: IO[bytes], file: Path) -> Iterator[Record]:
@@ -96,13 +99,25 @@ def _read_arrow(stream: IO[bytes], file: Path) -> Iterator[Record]:
 
     try:
         if file_format(file) == ".parquet":
-            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(256, use_threads=False)
+            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(_BATCH_ROWS, use_threads=False)
         else:
-            has_footer = stream.read(6) == b"ARROW1"
-            stream.seek(0)
-            reader = pyarrow.ipc.open_file(stream) if has_footer else pyarrow.ipc.open_stream(stream)
-            whole = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
-            batches = (batch.slice(start, 256) for batch in whole for start in range(0, len(batch), 256))
+            batches = _ipc_batches(stream)
         yield from read_batches(batches, file)
     except pyarrow.ArrowException as error:
         raise UserError(f"{file} cannot be read: {error}") from None
+
+
+def _ipc_batches(stream: IO[bytes]) -> Iterator[Any]:
+    """Reads either of Arrow's two IPC formats: the file, which has a footer, or the stream."""
+    import pyarrow
+
+    has_footer = stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    if has_footer:
+        reader = pyarrow.ipc.open_file(stream)
+        batches = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        batches = pyarrow.ipc.open_stream(stream)
+    for batch in batches:
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield batch.slice(start, _BATCH_ROWS)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nemo_rl_lite.data.formats.detect import count_known_columns, no_shape
+from nemo_rl_lite.data.formats.detect import count_known_columns, no_prompt_message
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
 
@@ -10,7 +10,7 @@ AS_LINES = 'Save one row on each line, as pandas does with to_json(orient="recor
 
 
 def rows_within(whole: dict[str, Any], source: Source) -> list[dict[str, Any]] | None:
-    """None if the object is itself a row."""
+    """Returns the rows that the object holds, or None if it is itself a row."""
     known = [value for name, value in whole.items() if count_known_columns([name], source)]
     return _from_columns(whole, known, source) if known else _from_wrapper(whole, source)
 
@@ -29,18 +29,25 @@ def _from_columns(whole: dict[str, Any], known: list[Any], source: Source) -> li
 
 
 def _from_wrapper(whole: dict[str, Any], source: Source) -> list[dict[str, Any]] | None:
-    names, rows, values = whole.get("columns"), whole.get("data"), list(whole.values())
-    are_lists = isinstance(names, list) and isinstance(rows, list)
-    if are_lists and all(isinstance(cells, list) and len(cells) == len(whole["columns"]) for cells in whole["data"]):
-        return [dict(zip(map(str, whole["columns"]), cells, strict=True)) for cells in whole["data"]]  # orient="split"
+    names = whole.get("columns")
+    rows: Any = whole.get("data")
+    if isinstance(names, list) and _is_table(rows, width=len(names)):  # pandas' orient="split"
+        return [dict(zip(map(str, names), cells, strict=True)) for cells in rows]
+    values = list(whole.values())
     if _are_rows(values, source):  # orient="index"
         return values
     lists = [name for name, value in whole.items() if _are_rows(value, source)]
     if len(lists) > 1:
         raise UserError(f"The file is one object with rows under each of {lists}. Give each a file. {AS_LINES}")
-    if not lists and _are_objects(rows) and "role" not in (first := whole["data"][0]):
-        raise UserError(f"The file is one object with its rows under 'data'. {no_shape(first, source)}")
-    return whole[lists[0]] if lists else None
+    if lists:
+        return whole[lists[0]]
+    if _are_objects(rows) and "role" not in rows[0]:
+        raise UserError(f"The file is one object with its rows under 'data'. {no_prompt_message(rows[0], source)}")
+    return None
+
+
+def _is_table(value: Any, width: int) -> bool:
+    return isinstance(value, list) and all(isinstance(cells, list) and len(cells) == width for cells in value)
 
 
 def _are_objects(value: Any) -> bool:

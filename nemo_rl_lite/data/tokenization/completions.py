@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nemo_rl_lite import replies
-from nemo_rl_lite.data.chat.special_tokens import BREAK
+from nemo_rl_lite.data.chat.special_tokens import ESCAPE
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies import channels
@@ -19,10 +19,14 @@ _CONTEXT_TOKENS = 1024
 
 
 class CompletionReader:
-    """Its texts need no tokenizer or prompt to be parsed: they keep their tags, special or not, and lose all others."""
+    """Decodes completions into texts that can be parsed without the tokenizer or the prompt.
+
+    A text keeps its reasoning and tool-call tags, special or not, and loses all other special tokens.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.template = tokenizer, tokenizer.template
+        self.tokenizer = tokenizer
+        self.template = tokenizer.template
         self.tools = self.template.tools if self.template else []
         added = tokenizer.backend.get_added_tokens_decoder()
         has_channels = any(channels.BODY.fullmatch(token.content) for token in added.values())
@@ -30,8 +34,8 @@ class CompletionReader:
         def is_structure(token: str) -> bool:
             return bool(replies.MARKER.search(token) or (has_channels and channels.MARKER.fullmatch(token)))
 
-        noise = {index for index, token in added.items() if token.special and not is_structure(token.content)}
-        self._unspoken = noise | tokenizer.stop_token_ids
+        special = {index for index, token in added.items() if token.special and not is_structure(token.content)}
+        self._skipped_ids = special | tokenizer.stop_token_ids
 
     def texts(self, completions: Sequence[Sequence[int]], contexts: Sequence[np.ndarray]) -> list[str]:
         """A context is what came before its completion."""
@@ -43,24 +47,26 @@ class CompletionReader:
             whole = self.tokenizer.decode(completions, False)
             return [self._by_response_template(text, prompts[end]) for text, end in zip(whole, ends, strict=True)]
         tags = {end: self._open_tag(prompt) for end, prompt in prompts.items()}
-        texts = zip(self._spoken(completions), ends, strict=True)
+        texts = zip(self._decode_with_tags(completions), ends, strict=True)
         return [_with_opening(text, tags[end]) for text, end in texts]
 
     def calls(self, text: str) -> list[dict[str, Any]]:
         return replies.parse(text, self.tools).tool_calls
 
     def after_calls(self, results: list[tuple[str, str]]) -> tuple[list[int], int]:
-        """The tokens from the end of a turn with calls to the next reply, and how many results held a marker."""
+        """Returns the tokens between a turn with calls and the next reply, and how many results quoted a tag."""
         assert self.template
-        as_text = [tuple(self.tokenizer.tags.as_text(list(result), set())) for result in results]
-        text = self.template.after_calls(as_text)  # type: ignore[arg-type]
-        backend = self.tokenizer.mending_backend if BREAK in text else self.tokenizer.backend
-        return backend.encode(text, add_special_tokens=False).ids, sum(BREAK in result for _, result in as_text)
+        escaper = self.tokenizer.tags
+        escaped = [(escaper.escape(name, set()), escaper.escape(result, set())) for name, result in results]
+        text = self.template.after_calls(escaped)
+        backend = self.tokenizer.unescaping_backend if ESCAPE in text else self.tokenizer.backend
+        with_tags = [result for _, result in escaped if ESCAPE in result]
+        return backend.encode(text, add_special_tokens=False).ids, len(with_tags)
 
     def check_tools(self) -> None:
         """A call that the template itself writes must be read back, and its result must be written."""
         assert self.template
-        call, written = self.template.trial_call
+        call, written = self.template.probe_call
         prompt, completion = self._as_sampled(written)
         [text] = self.texts([completion], [np.array(prompt)])
         if self.calls(text) != [call] or "~result~" not in self.template.after_calls([("look_up", "~result~")]):
@@ -69,8 +75,8 @@ class CompletionReader:
                 f"This one writes {written[-200:]!r}. Set policy.tokenizer.chat_template to another."
             )
 
-    def _spoken(self, completions: Sequence[Sequence[int]]) -> list[str]:
-        kept = [[token for token in tokens if token not in self._unspoken] for tokens in completions]
+    def _decode_with_tags(self, completions: Sequence[Sequence[int]]) -> list[str]:
+        kept = [[token for token in tokens if token not in self._skipped_ids] for tokens in completions]
         return [channels.with_tags(text) for text in self.tokenizer.decode(kept, False)]
 
     def _open_tag(self, prompt: str) -> str | None:
@@ -79,10 +85,13 @@ class CompletionReader:
         if header.strip() and header in prompt:
             reply = prompt.rpartition(header)[2]
             return open_tag(channels.with_tags(reply) if channels.BODY.search(reply) else reply)
-        return open_tag(prompt.rstrip()[-len("<|START_THINKING|>") :]) if prompt.rstrip().endswith((">", "]")) else None
+        prompt = prompt.rstrip()
+        if not prompt.endswith((">", "]")):
+            return None
+        return open_tag(prompt[-len("<|START_THINKING|>") :])  # the longest of the tags
 
     def _as_sampled(self, written: str) -> tuple[list[int], list[int]]:
-        """What follows the question in a trial, as a prompt's end and a completion."""
+        """What follows the question in a probe, as a prompt's end and a completion."""
         assert self.template
         header = OPENING.split(self.template.generation_prompt)[0]
         header = header if written.startswith(header) else ""
@@ -96,9 +105,10 @@ class CompletionReader:
         """Only a format that is not known here needs the description of it that the tokenizer may have."""
         if not (self.template and self.tokenizer.response_template):
             return False
-        thought, answer, reply = self.template.trial_reply
-        call, called = self.template.trial_call
-        read, read_call = map(replies.parse, self._spoken([self._as_sampled(one)[1] for one in (reply, called)]))
+        thought, answer, reply = self.template.probe_reply
+        call, called = self.template.probe_call
+        completions = [self._as_sampled(written)[1] for written in (reply, called)]
+        read, read_call = map(replies.parse, self._decode_with_tags(completions))
         misreads_reply = read.answer != answer or (thought in reply and read.reasoning != thought)
         return misreads_reply or (self.template.writes_calls and read_call.tool_calls != [call])
 
@@ -112,7 +122,8 @@ class CompletionReader:
         reasoning = message.get("thinking") or message.get("reasoning_content") or message.get("reasoning")
         functions = (call.get("function", call) for call in message.get("tool_calls") or [])
         calls = "".join(f"<tool_call>{json.dumps(one, ensure_ascii=False)}</tool_call>" for one in functions)
-        return (THINK + reasoning + END_THINK if reasoning else "") + (message.get("content") or "") + calls
+        reasoning_block = THINK + reasoning + END_THINK if reasoning else ""
+        return reasoning_block + (message.get("content") or "") + calls
 
 
 def _with_opening(text: str, tag: str | None) -> str:

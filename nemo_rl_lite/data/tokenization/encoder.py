@@ -1,4 +1,4 @@
-"""From one row to its tokens: with a mask for SFT, and as a prompt for GRPO."""
+"""Encodes one row: as a sample with a loss mask, or as a prompt to sample from."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection
@@ -8,11 +8,11 @@ from typing import Any
 from tokenizers import Encoding
 
 from nemo_rl_lite.data.chat.renderer import ConversationRenderer
-from nemo_rl_lite.data.chat.special_tokens import BREAK
-from nemo_rl_lite.data.chat.turns import RESULTS, Turn
+from nemo_rl_lite.data.chat.special_tokens import ESCAPE
+from nemo_rl_lite.data.chat.turns import TOOL_ROLES, Turn
 from nemo_rl_lite.data.formats.messages import reasoning_of
 from nemo_rl_lite.data.row import Message, Row
-from nemo_rl_lite.data.tokenization.round_trip import OPT_OUT, RoundTrip
+from nemo_rl_lite.data.tokenization.round_trip import OPT_OUT, RoundTripChecker
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies.reasoning import END_THINK, THINK
@@ -22,7 +22,7 @@ _SPARE_TOKENS = 1000
 
 
 class Encoder:
-    """A row with nothing to train, or with no prompt, gives no tokens. What is done to a row goes into its remarks."""
+    """Encodes rows, and adds to each row's notes what it did. A row with nothing to train or no prompt gives no tokens."""
 
     def __init__(
         self,
@@ -32,25 +32,29 @@ class Encoder:
         leave_out: Collection[str] = (),
     ) -> None:
         """Of a row far over `max_length`, only enough is tokenised to show that it is."""
-        self.tokenizer, self.template, self.backend = tokenizer, tokenizer.template, tokenizer.new_backend()
-        self.max_length, self.rows_hold_markers = max_length, rows_hold_markers
-        trial = self.backend.encode("a")
-        self.bos = trial.ids[: len(list(takewhile(bool, trial.special_tokens_mask)))]
+        self.tokenizer = tokenizer
+        self.template = tokenizer.template
+        self.backend = tokenizer.new_backend()
+        self.max_length = max_length
+        self.rows_hold_markers = rows_hold_markers
+        probe = self.backend.encode("a")
+        self.bos = probe.ids[: len(list(takewhile(bool, probe.special_tokens_mask)))]
         self.backend.post_processor = None  # it may trim white space from the offsets
-        self.writer = ConversationRenderer(self.template) if self.template else None
-        self.round_trip = RoundTrip(self.backend, accepts_loss=OPT_OUT in leave_out)
+        self.renderer = ConversationRenderer(self.template) if self.template else None
+        self.round_trip = RoundTripChecker(self.backend, accepts_loss=OPT_OUT in leave_out)
 
     def prompt(self, row: Row) -> list[int]:
         if _is_blank(row.prompt):
             return []
-        if not self.writer:
-            return self._with_bos(self._checked(self._raw(row, row.prompt), row, with_offsets=False).ids)
-        text = self.writer.prompt(self._turns(row, []), self._variables(row), row)
-        return self._checked(text, row, with_offsets=False).ids
+        if not self.renderer:
+            text = self._without_template(row, row.prompt)
+            return self._with_bos(self._encode_checked(text, row, with_offsets=False).ids)
+        text = self.renderer.prompt(self._turns(row, []), self._variables(row), row)
+        return self._encode_checked(text, row, with_offsets=False).ids
 
     def sample(self, row: Row) -> tuple[list[int], bytearray]:
-        if row.tokenised:
-            return self._as_given(row, *row.tokenised)
+        if row.pretokenized:
+            return self._pretokenized(row, *row.pretokenized)
         if _is_blank(row.reply):
             return [], bytearray()
         tokens, spans = self._chat(row) if self.template and not row.is_text else self._plain(row)
@@ -60,33 +64,37 @@ class Encoder:
             mask[start:end] = b"\1" * (end - start)
         return tokens, mask
 
-    def _as_given(self, row: Row, tokens: list[int], mask: bytearray) -> tuple[list[int], bytearray]:
+    def _pretokenized(self, row: Row, tokens: list[int], mask: bytearray) -> tuple[list[int], bytearray]:
         if row.reply and isinstance(row.reply, str):
-            text, decoded = ("".join(one.split()) for one in (row.reply, self.backend.decode(tokens, False)))
+            text = "".join(row.reply.split())
+            decoded = "".join(self.backend.decode(tokens, skip_special_tokens=False).split())
             if text[:20] not in decoded:
-                row.note("'input_ids' do not spell the row's 'text' in this tokenizer; they may be another's", True)
-        mask[:1] = bytes(len(mask[:1]))  # nothing predicts the first token
+                row.warn("'input_ids' do not spell the row's 'text' in this tokenizer; they may be another's")
+        if mask:
+            mask[0] = 0  # nothing predicts the first token
         return tokens, mask
 
     def _chat(self, row: Row) -> tuple[list[int], list[tuple[int, int]]]:
-        assert self.writer
+        assert self.renderer
         reply = row.reply
         if isinstance(reply, str):
             reasoning = {"reasoning_content": row.reasoning} if row.reasoning else {}
             reply = [{"role": "assistant", "content": reply, **reasoning}]
         if not any(map(_is_trained, reply)) or (isinstance(row.prompt, str) and _is_blank(row.prompt)):
             return [], []
-        text, spans = self.writer.sample(self._turns(row, reply), self._variables(row), row)
-        encoding = self._checked(text, row)
+        text, spans = self.renderer.sample(self._turns(row, reply), self._variables(row), row)
+        encoding = self._encode_checked(text, row)
         return encoding.ids, _token_spans(encoding, spans)
 
     def _plain(self, row: Row) -> tuple[list[int], list[tuple[int, int]]]:
-        prompt, reply = self._raw(row, row.prompt), self._raw(row, row.reply)
+        prompt = self._without_template(row, row.prompt)
+        reply = self._without_template(row, row.reply)
         if row.reasoning:
             opening = "" if prompt.rstrip().endswith(THINK) else f"{THINK}\n"
-            reply = f"{opening}{self._raw(row, row.reasoning)}\n{END_THINK}\n\n{reply}"
-        encoding = self._checked(prompt + reply, row)
-        tokens, head = encoding.ids, self._encode(prompt).ids
+            reply = f"{opening}{self._without_template(row, row.reasoning)}\n{END_THINK}\n\n{reply}"
+        encoding = self._encode_checked(prompt + reply, row)
+        tokens = encoding.ids
+        head = self._encode(prompt).ids
         start = len(head)
         if tokens[:start] != head:  # a token spans the join, and sampling would start from `head`
             apart = head + self._encode(reply).ids
@@ -94,7 +102,8 @@ class Encoder:
                 tokens = apart
             else:
                 [(start, _)] = _token_spans(encoding, [(len(prompt), len(prompt + reply))])
-        if not self.tokenizer.stop_token_ids.intersection(self._encode(reply.rstrip()[-100:]).ids[-1:]):
+        last_token = self._encode(reply.rstrip()[-100:]).ids[-1:]
+        if self.tokenizer.stop_token_ids.isdisjoint(last_token):
             if self.tokenizer.eos_token_id is None:
                 raise UserError("The tokenizer has no EOS token to end plain text with.")
             tokens = [*tokens, self.tokenizer.eos_token_id]
@@ -103,7 +112,8 @@ class Encoder:
 
     def _turns(self, row: Row, reply: list[Message]) -> list[Turn]:
         assert self.template
-        if isinstance(row.prompt, str) and (marker := self.template.opening_marker_in(row.prompt)):
+        marker = self.template.opening_marker_in(row.prompt) if isinstance(row.prompt, str) else None
+        if marker:
             raise UserError(
                 f"The prompt already holds {marker!r}, which opens the chat template, and would be templated twice. "
                 "Set policy.tokenizer.chat_template=none to use prompts as they are, or give the row as messages."
@@ -111,61 +121,67 @@ class Encoder:
         prompt = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         turns = [Turn(message, number) for number, message in enumerate(prompt, 1)]
         turns += [Turn(message, number, _is_trained(message)) for number, message in enumerate(reply, len(turns) + 1)]
-        has_system = turns[0].role == "system"
         if row.history:
+            after_system = 1 if turns[0].role == "system" else 0
             earlier = [Turn(message, 1, bool(reply) and _is_trained(message)) for message in row.history]
-            turns[has_system:has_system] = earlier
+            turns[after_system:after_system] = earlier
         if row.system and turns[0].role != "system":
             turns.insert(0, Turn({"role": "system", "content": row.system}, 1))
-        elif row.system and row.system.strip() not in (own := turns[0].message["content"]):
+        elif row.system and row.system.strip() not in turns[0].message["content"]:
+            own = turns[0].message["content"]
             joined = row.system if own.strip() in row.system else f"{row.system}\n\n{own}"
             turns[0].message = turns[0].message | {"content": joined}
-            row.note("the system prompt goes before the row's own system message", is_new=True)
+            row.note("the system prompt goes before the row's own system message", new_in_v2=True)
         for turn in turns:
-            turn.message = self._guarded(turn.message, row, is_result=turn.role in RESULTS)
+            turn.message = self._escaped(turn.message, row, is_result=turn.role in TOOL_ROLES)
         return turns
 
     def _variables(self, row: Row) -> dict[str, Any]:
         variables = dict(row.variables)
-        for name, value in row.switches.items():
+        for name, value in row.template_flags.items():
             if self.template and self.template.reads(name) and name not in variables:
                 variables[name] = value
-                row.note(f"{name!r} is given to the chat template", is_new=True)
+                row.note(f"{name!r} is given to the chat template", new_in_v2=True)
             elif name not in variables:
                 row.note(f"the chat template does not read {name!r}")
         if "tools" in variables:
-            variables["tools"] = self._guarded(variables["tools"], row)
+            variables["tools"] = self._escaped(variables["tools"], row)
         return variables
 
-    def _guarded(self, value: Any, row: Row, is_result: bool = False, is_raw: bool = False) -> Any:
-        """With what looks like a control token kept as text, unless rows may hold such tokens."""
-        found: set[str] = set()
-        markers = self.tokenizer.tags if is_result else self.tokenizer.control_tokens
-        if isinstance(value, dict) and len(value) == 2 and not markers.first_in(value["content"]):
+    def _escaped(self, value: Any, row: Row, is_result: bool = False, is_raw: bool = False) -> Any:
+        """Escapes the control tokens that the value quotes, unless rows may hold such tokens."""
+        escaper = self.tokenizer.tags if is_result else self.tokenizer.control_tokens
+        if isinstance(value, dict) and len(value) == 2 and not escaper.first_in(value["content"]):
             return value
-        as_text = markers.as_text(value, found)
-        stays_token = not is_result and (is_raw if self.rows_hold_markers is None else self.rows_hold_markers)
-        for marker in found:
+        found: set[str] = set()
+        escaped = escaper.escape(value, found)
+        if is_result:
+            stays_token = False
+        elif self.rows_hold_markers is None:
+            stays_token = is_raw
+        else:
+            stays_token = self.rows_hold_markers
+        for token in found:
             if stays_token:
-                row.note(f"{marker} in a row is a control token (data.rows_hold_markers)")
+                row.note(f"{token} in a row is a control token (data.rows_hold_markers)")
             elif is_result:
-                row.note(f"{marker} in a tool's result stays text", is_new=True)
+                row.note(f"{token} in a tool's result stays text", new_in_v2=True)
             else:
-                row.note(f"{marker} in a row stays text, unless data.rows_hold_markers=true", True, is_new=True)
-        return value if stays_token else as_text
+                row.warn(f"{token} in a row stays text, unless data.rows_hold_markers=true", new_in_v2=True)
+        return value if stays_token else escaped
 
-    def _raw(self, row: Row, text: str | list[Message]) -> str:
+    def _without_template(self, row: Row, text: str | list[Message]) -> str:
         if isinstance(text, list) or (not row.is_text and (row.system or row.variables or row.history)):
             raise UserError(
                 "Messages, a system prompt and tools need a chat template, and there is none. "
                 "Set policy.tokenizer.chat_template to a Jinja file."
             )
-        return self._guarded(text, row, is_raw=True)
+        return self._escaped(text, row, is_raw=True)
 
     def _with_bos(self, tokens: list[int]) -> list[int]:
         return tokens if tokens[: len(self.bos)] == self.bos else self.bos + tokens
 
-    def _checked(self, text: str, row: Row, with_offsets: bool = True) -> Encoding:
+    def _encode_checked(self, text: str, row: Row, with_offsets: bool = True) -> Encoding:
         encoding = self._encode(text, with_offsets)
         if not self.max_length or len(encoding) <= self.max_length:
             self.round_trip.check(text, row)
@@ -178,7 +194,7 @@ class Encoder:
             text.encode()
         except UnicodeEncodeError as error:
             raise UserError(f"The text holds {text[error.start]!r}, which is half of a character.") from None
-        backend = self.tokenizer.mending_backend if BREAK in text else self.backend
+        backend = self.tokenizer.unescaping_backend if ESCAPE in text else self.backend
         enough = self.max_length + _SPARE_TOKENS if self.max_length else len(text)
         size = 5 * enough  # characters; tokenising takes hundreds of bytes for each
         while True:
@@ -202,10 +218,13 @@ def _is_trained(message: Message) -> bool:
 
 
 def _token_spans(encoding: Encoding, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """The tokens that overlap each span of characters."""
+    """Returns the tokens that overlap each span of characters. Listing all offsets would take longer than a search."""
     tokens = range(len(encoding))
 
-    def edge(side: int) -> Callable[[int], int]:  # a list of all offsets would take longer
-        return lambda token: (encoding.token_to_chars(token) or (0, 0))[side]
+    def start_of(token: int) -> int:
+        return (encoding.token_to_chars(token) or (0, 0))[0]
 
-    return [(bisect_right(tokens, start, key=edge(1)), bisect_left(tokens, end, key=edge(0))) for start, end in spans]
+    def end_of(token: int) -> int:
+        return (encoding.token_to_chars(token) or (0, 0))[1]
+
+    return [(bisect_right(tokens, start, key=end_of), bisect_left(tokens, end, key=start_of)) for start, end in spans]

@@ -15,13 +15,13 @@ from typing import Any
 import tokenizers
 
 from nemo_rl_lite.config.policy import TokenizerConfig
-from nemo_rl_lite.data.cache.store import FACTS, Cache, Released, digest
-from nemo_rl_lite.data.chat.special_tokens import TokenEscaper, that_mends_breaks
+from nemo_rl_lite.data.cache.store import METADATA_FILE, Cache, LegacyKey, digest
+from nemo_rl_lite.data.chat.special_tokens import TokenEscaper, with_unescaping
 from nemo_rl_lite.data.chat.template import ChatTemplate
 from nemo_rl_lite.data.checks import given_template
 from nemo_rl_lite.data.row import Note
 from nemo_rl_lite.data.tokenization import tokenizer_files
-from nemo_rl_lite.data.tokenization.round_trip import PROBES, first_loss
+from nemo_rl_lite.data.tokenization.round_trip import PROBES, first_difference
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import hub
 from nemo_rl_lite.replies.reasoning import TAGS
@@ -33,18 +33,21 @@ _LOOKS_LIKE_A_TAG = re.compile(r"<.*>|\[.*\]")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, facts: dict[str, Any], template_name: str = "the tokenizer's") -> None:
-        self._folder, self._facts, self._template_name = folder, facts, template_name
-        self.identity: str = facts["identity"]
+    """A tokenizer and its chat template, opened from their cache entry."""
+    def __init__(self, folder: Path, metadata: dict[str, Any], template_name: str = "the tokenizer's") -> None:
+        self._folder = folder
+        self._metadata = metadata
+        self._template_name = template_name
+        self.identity: str = metadata["identity"]
         """Covers all that decides a row's tokens and mask."""
-        self.vocab_size: int = facts["vocab_size"]
-        self.stop_token_ids = frozenset[int](facts["stop_token_ids"])
-        self.eos_token_id: int | None = facts["eos_token_id"]
+        self.vocab_size: int = metadata["vocab_size"]
+        self.stop_token_ids = frozenset[int](metadata["stop_token_ids"])
+        self.eos_token_id: int | None = metadata["eos_token_id"]
         # An entry of format 1 has none of these.
-        self.identity_in_format_1: str = facts.get("identity_in_format_1", self.identity)
-        self.response_template: Any = facts.get("response_template")
-        self.notes = [Note(*remark) for remark in facts.get("remarks", [])]
-        self.ends_of_turn: list[str] = facts.get("ends", [])
+        self.identity_in_format_1: str = metadata.get("identity_in_format_1", self.identity)
+        self.response_template: Any = metadata.get("response_template")
+        self.notes = [Note(*note) for note in metadata.get("remarks", [])]
+        self.ends_of_turn: list[str] = metadata.get("ends", [])
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
@@ -58,16 +61,18 @@ class Tokenizer:
 
     @cached_property
     def template(self) -> ChatTemplate | None:
-        return ChatTemplate(**self._facts["template"], name=self._template_name) if self._facts["template"] else None
+        arguments = self._metadata["template"]
+        return ChatTemplate(**arguments, name=self._template_name) if arguments else None
 
     @cached_property
     def control_tokens(self) -> TokenEscaper:
-        """Those that lay out a conversation. Tags of reasoning and of the answer are a reply's own."""
+        """The tokens that lay out a conversation. Tags of reasoning and of the answer are not among them."""
         added = self.backend.get_added_tokens_decoder()
         tokens = {token.content for index, token in added.items() if token.special or index in self.stop_token_ids}
-        tokens |= set(filter(_LOOKS_LIKE_A_TAG.fullmatch, self.template.markup if self.template else ()))
-        own = {*TAGS, *TAGS.values(), "<|channel>", "<answer>", "</answer>"}
-        return TokenEscaper(tokens - own)
+        if self.template:
+            tokens.update(filter(_LOOKS_LIKE_A_TAG.fullmatch, self.template.markup))
+        reply_tags = {*TAGS, *TAGS.values(), "<|channel>", "<answer>", "</answer>"}
+        return TokenEscaper(tokens - reply_tags)
 
     @cached_property
     def tags(self) -> TokenEscaper:
@@ -78,9 +83,9 @@ class Tokenizer:
         )
 
     @cached_property
-    def mending_backend(self) -> tokenizers.Tokenizer:
-        """For text in which `TokenEscaper` has broken some."""
-        backend = that_mends_breaks(self.backend)
+    def unescaping_backend(self) -> tokenizers.Tokenizer:
+        """The backend for text in which a `TokenEscaper` has escaped some tokens."""
+        backend = with_unescaping(self.backend)
         backend.post_processor = None
         return backend
 
@@ -91,7 +96,7 @@ class Tokenizer:
         # A template that an earlier export left there would win over having none.
         (folder / "chat_template.jinja").unlink(missing_ok=True)
         source = self._folder / _EXPORT if (self._folder / _EXPORT).is_dir() else self._folder  # as in format 1
-        for name in (file.relative_to(source) for file in source.rglob("*.*") if file.name != FACTS):
+        for name in (file.relative_to(source) for file in source.rglob("*.*") if file.name != METADATA_FILE):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, folder / name)  # not its permissions: the cache may be read-only
 
@@ -104,10 +109,11 @@ def load_tokenizer(
         settings = settings.model_copy(
             update={"chat_template_kwargs": settings.chat_template_kwargs | {"tools": list(tools)}}
         )
-    name, template = settings.name or model_name, given_template(settings.chat_template)
+    name = settings.name or model_name
+    template = given_template(settings.chat_template)
     folder_of = cache(hub.small_files)
 
-    def released_content() -> Any:
+    def legacy_content() -> Any:
         files = sorted({file for pattern in _FILES for file in folder_of(name).glob(pattern) if file.is_file()})
         hashes = {file.name: file_digest(file) for file in files}
         return (
@@ -119,36 +125,38 @@ def load_tokenizer(
         )
 
     def content() -> Any:
-        own = folder_of(model_name) / "tokenizer.json"
-        return released_content(), settings.rebuild, name != model_name and own.is_file() and file_digest(own)
+        models_file = folder_of(model_name) / "tokenizer.json"
+        models_hash = file_digest(models_file) if name != model_name and models_file.is_file() else False
+        return legacy_content(), settings.rebuild, models_hash
 
-    def build(draft: Path) -> dict[str, Any]:
+    def build(folder: Path) -> dict[str, Any]:
         loaded = tokenizer_files.auto_tokenizer(name, folder_of(name))
         backend = tokenizer_files.shipped_backend(loaded, folder_of(name))
         if name != model_name:
             tokenizer_files.check_against_model(backend, name, folder_of(model_name))
         if settings.rebuild and not _loses_text(loaded.backend_tokenizer):
             backend = loaded.backend_tokenizer
-        backend.save(str(draft / "tokenizer.json"), pretty=False)
+        backend.save(str(folder / "tokenizer.json"), pretty=False)
         if template is not None:
             loaded.chat_template = template or None
-        tokenizer_files.write_for_export(loaded, folder_of(name), template, draft / _EXPORT)
-        return _facts(loaded, backend, settings, tokenizer_files.model_stop_ids(folder_of(model_name)))
+        tokenizer_files.write_for_export(loaded, folder_of(name), template, folder / _EXPORT)
+        return _metadata(loaded, backend, settings, tokenizer_files.model_stop_ids(folder_of(model_name)))
 
     names = [Path(given).absolute() if Path(given).is_dir() else given for given in (name, model_name)]
     key = names, template, settings.chat_template_kwargs
-    folder, facts = store.entry(
-        f"the tokenizer {name}", (key, settings.rebuild), content, build, Released(key, released_content)
+    folder, metadata = store.entry(
+        f"the tokenizer {name}", (key, settings.rebuild), content, build, LegacyKey(key, legacy_content)
     )
-    is_file = settings.chat_template and settings.chat_template != template
-    return Tokenizer(
-        folder,
-        facts,
-        str(settings.chat_template) if is_file else "the one in the settings" if template else f"that of {name}",
-    )
+    if settings.chat_template and settings.chat_template != template:
+        template_name = settings.chat_template  # a file's path
+    elif template:
+        template_name = "the one in the settings"
+    else:
+        template_name = f"that of {name}"
+    return Tokenizer(folder, metadata, template_name)
 
 
-def _facts(
+def _metadata(
     loaded: Any, backend: tokenizers.Tokenizer, settings: TokenizerConfig, model_stops: list[int]
 ) -> dict[str, Any]:
     variables = settings.chat_template_kwargs
@@ -179,8 +187,10 @@ def _facts(
     if "tools" in variables and not (chat and (chat.reads("tools") or chat.writes_calls)):
         raise UserError("There are tools, and no chat template here shows any. Set policy.tokenizer.chat_template.")
     ends = chat.ends_of_turn if chat else []
-    stops = [*ends[:1], *(chat.ends_of_call[:1] if chat and chat.writes_calls else [])]
-    loaded_variables = texts and loaded.special_tokens_map | variables
+    stops = ends[:1]
+    if chat and chat.writes_calls:
+        stops += chat.ends_of_call[:1]
+    loaded_variables = loaded.special_tokens_map | variables if texts else None
     return {
         "identity": digest(backend.to_str(), eos, texts, template and template["variables"], ends),
         "identity_in_format_1": digest(
@@ -192,23 +202,23 @@ def _facts(
         "ends": ends,
         "template": template,
         "response_template": getattr(loaded, "response_template", None),
-        "remarks": _remarks(loaded, backend),
+        "remarks": _notes(loaded, backend),
     }
 
 
 def _loses_text(backend: tokenizers.Tokenizer) -> str | None:
-    return next(filter(None, (first_loss(backend, probe) for probe in PROBES)), None)
+    return next(filter(None, (first_difference(backend, probe) for probe in PROBES)), None)
 
 
-def _remarks(loaded: Any, backend: tokenizers.Tokenizer) -> list[Note]:
-    remarks = []
+def _notes(loaded: Any, backend: tokenizers.Tokenizer) -> list[Note]:
+    notes = []
     if tokenizer_files.disagree(backend, loaded.backend_tokenizer):
         text = (
             f"the tokenizer follows its tokenizer.json, though transformers {version('transformers')} reads it as "
             f"{type(loaded).__name__}, which gives other tokens for some text"
         )
         loss = _loses_text(loaded.backend_tokenizer)  # as it then would for whoever loads the export
-        remarks.append(Note(f"{text}: {loss}" if loss else text, is_warning=bool(loss), is_new=True))
+        notes.append(Note(f"{text}: {loss}" if loss else text, is_warning=bool(loss), new_in_v2=True))
     if loss := _loses_text(backend):
-        remarks.append(Note(f"the tokenizer loses text, so each row is checked: {loss}", True))
-    return remarks
+        notes.append(Note(f"the tokenizer loses text, so each row is checked: {loss}", True))
+    return notes

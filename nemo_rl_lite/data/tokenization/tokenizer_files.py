@@ -11,7 +11,8 @@ from nemo_rl_lite.data.tokenization.round_trip import WIDE_PROBES
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import families, hub
 
-_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_CONFIG = "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
 _DECLARING = (_CONFIG, "special_tokens_map.json", "added_tokens.json")
 _COPIED = (*_DECLARING, "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt", _TEMPLATE)
 
@@ -23,7 +24,10 @@ def model_stop_ids(folder: Path) -> list[int]:
             listed = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
         except ValueError as error:
             raise UserError(f"{file} is not valid JSON: {error}.") from None
-        ids += [listed] if isinstance(listed, int) else listed or []
+        if isinstance(listed, int):
+            ids.append(listed)
+        elif listed:
+            ids += listed
     return sorted(set(ids))
 
 
@@ -59,14 +63,18 @@ def auto_tokenizer(name: str, folder: Path) -> Any:
 
 def shipped_backend(loaded: Any, folder: Path) -> tokenizers.Tokenizer:
     """transformers rebuilds a tokenizer for the class that its config names, which may be the wrong one."""
-    if not (file := folder / "tokenizer.json").is_file():
+    file = folder / "tokenizer.json"
+    if not file.is_file():
         return loaded.backend_tokenizer
-    shipped, rebuilt = json.loads(file.read_bytes()), json.loads(loaded.backend_tokenizer.to_str())
-    declared = json.dumps([json.loads(one.read_bytes()) for name in _DECLARING if (one := folder / name).is_file()])
+    shipped = json.loads(file.read_bytes())
+    rebuilt = json.loads(loaded.backend_tokenizer.to_str())
+    declaring_files = [folder / name for name in _DECLARING if (folder / name).is_file()]
+    declared = json.dumps([json.loads(one.read_bytes()) for one in declaring_files])
     vocabulary = tokenizers.Tokenizer.from_file(str(file)).get_vocab()
     added = {token["content"]: token for token in shipped.get("added_tokens", [])}
     for token in rebuilt["added_tokens"]:
-        if (text := token["content"]) in vocabulary:
+        text = token["content"]
+        if text in vocabulary:
             added[text] = token | {"id": vocabulary[text]}
         elif json.dumps(text) in declared:  # and not just a default of the class
             added[text] = token
@@ -85,12 +93,14 @@ def disagree(one: tokenizers.Tokenizer, other: tokenizers.Tokenizer) -> bool:
 
 def check_against_model(backend: tokenizers.Tokenizer, name: str, model_folder: Path) -> None:
     """Another tokenizer may name added tokens anew, but the model has learnt what each of the others means."""
-    if not (file := model_folder / "tokenizer.json").is_file():
+    file = model_folder / "tokenizer.json"
+    if not file.is_file():
         return
     own = tokenizers.Tokenizer.from_file(str(file))
     added = own.get_added_tokens_decoder().keys() | backend.get_added_tokens_decoder().keys()
     for text, index in sorted(own.get_vocab().items(), key=lambda item: item[1]):
-        if index not in added and (other := backend.id_to_token(index)) != text:
+        other = backend.id_to_token(index)
+        if index not in added and other != text:
             raise UserError(
                 f"The tokenizer {name} is not the model's: token {index} is {other!r} in it, and {text!r} in the "
                 "model's tokenizer.json. Unset policy.tokenizer.name, or name one with the same vocabulary."
@@ -115,5 +125,6 @@ def write_for_export(loaded: Any, folder: Path, template: str | None, target: Pa
     if template:
         (target / _TEMPLATE).write_text(template, encoding="utf-8")
     if config.pop("chat_template", None):  # older loaders look only here
-        config |= {"chat_template": template} if template else {}
+        if template:
+            config["chat_template"] = template
         (target / _CONFIG).write_text(json.dumps(config, indent=2, ensure_ascii=False), encoding="utf-8")
