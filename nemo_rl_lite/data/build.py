@@ -13,7 +13,7 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -40,6 +40,7 @@ _MAX_WORKERS = 16  # about as many as the one reader can feed
 @dataclass
 class Chunk:
     """The encoded rows of some consecutive records, and counts of what happened to them."""
+
     tokens: array = field(default_factory=lambda: array("i"))
     lengths: array = field(default_factory=lambda: array("i"))
     payloads: list[bytes] = field(default_factory=list)
@@ -79,6 +80,7 @@ def _pickled(value: Any) -> bytes:
 @dataclass(frozen=True)
 class EncodeJob:
     """All that a worker process needs to encode the records of one source."""
+
     source: Source
     encoder: Encoder
     row_format: RowFormat

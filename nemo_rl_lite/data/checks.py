@@ -20,8 +20,6 @@ _PEEKED_ROWS = 1000
 _PEEKED_FILES = 8
 
 
-
-
 def check_data(settings: Settings) -> list[ConfigIssue]:
     return [
         *_check_split(settings, "train"),

@@ -46,6 +46,7 @@ class Part:
 
 class TokenisedPart(Part):
     """The rows of a source that was tokenised here."""
+
     def __init__(self, folder: Path, metadata: dict[str, Any]) -> None:
         super().__init__(folder, metadata)
         self._tokens = IndexedDataset(folder / "tokens")
@@ -63,6 +64,7 @@ class TokenisedPart(Part):
 
 class Dataset:
     """The training or validation rows, in the order of their files or of their blend."""
+
     def __init__(self, parts: Sequence[Part], order: np.ndarray | None = None, dropped: int | None = None) -> None:
         """`order` counts through the parts' rows laid end to end."""
         self._parts = parts

@@ -77,6 +77,7 @@ def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answe
 
 class _Loader:
     """Opens the cache entry of each source, and builds those that are missing."""
+
     def __init__(self, plan: Plan, tools: Sequence[dict[str, Any]], rewards_take_answer: bool) -> None:
         self.plan = plan
         self.settings = plan.settings

@@ -9,6 +9,7 @@ import numpy as np
 @dataclass(frozen=True)
 class Prompt:
     """A tokenised prompt, with the columns that its reward functions get."""
+
     tokens: np.ndarray
     """They end with the template's generation prompt, and leave room for at least one more."""
     content: str | list[dict[str, Any]]

@@ -25,6 +25,7 @@ class DropRow(Exception):
 @dataclass
 class Row:
     """One dataset example, after parsing and before tokenising."""
+
     prompt: str | list[Message]
     """A conversation to sample from lacks its last reply. One to train on is all in `reply`, so each turn trains."""
     reply: str | list[Message] = ""

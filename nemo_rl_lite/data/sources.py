@@ -10,7 +10,6 @@ from typing import Literal
 
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.data.formats.columns import normalize_name
-
 from nemo_rl_lite.data.splits import FORMATS, Selection, data_files, file_format, select
 from nemo_rl_lite.errors import UserError
 
@@ -24,6 +23,7 @@ type Role = Literal["train", "validation"]
 @dataclass(frozen=True)
 class Source:
     """One entry of `data_path`, with the settings that apply to it."""
+
     role: Role
     path: str
     subset: str | None = None

@@ -19,6 +19,7 @@ _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 class Selection(NamedTuple):
     """The files of one split."""
+
     files: list[Path]
     notes: list[Note]
     """Notes about the files that are left out."""

@@ -6,14 +6,18 @@ from typing import Any, Literal
 
 from nemo_rl_lite.config.policy import KernelsConfig
 
-KERNELS, MEGATRON = "policy.kernels", "policy.megatron_cfg"
+KERNELS = "policy.kernels"
+MEGATRON = "policy.megatron_cfg"
 WITH_EXPERTS = ("qwen3_moe", "deepseek_v3", "gpt_oss")
 PLAIN = {f"{KERNELS}.{name}": False for name in KernelsConfig.model_fields}
 
 
 @dataclass(frozen=True)
 class Limits:
-    """A few times what rounding alone gives. A wrong kernel is off by the size of the numbers themselves."""
+    """The largest differences that pass: a few times what rounding alone gives.
+
+    A wrong kernel is off by the size of the numbers themselves.
+    """
 
     logprobs: float = 0.03
     """The mean difference."""
@@ -27,15 +31,17 @@ class Limits:
 
 @dataclass(frozen=True)
 class Check:
+    """One line of the report: a fast path or a feature, and how to run it."""
+
     name: str
     off: str
     """The override that avoids this path."""
     kernels: tuple[str, ...] | None = None
-    """The only ones that are on. None for all that have passed their own check."""
+    """The only kernels that are on. None stands for all that have passed their own check."""
     models: tuple[str, ...] = ("qwen3",)
     settings: Mapping[str, Any] = field(default_factory=dict)
     for_both: Mapping[str, Any] = field(default_factory=dict)
-    """Settings of the plain run too."""
+    """Settings that the plain run gets too."""
     ranks: int = 1
     limits: Limits = Limits()
     needs: Literal["nothing", "a GPU", "Transformer Engine", "FP8"] = "a GPU"
@@ -55,7 +61,7 @@ def _parallel(name: str, key: str, more: Mapping[str, Any] | None = None, **rest
 
 ATTENTIONS = ("qwen3", "deepseek_v3", "gpt_oss")
 """Grouped queries; latent attention; a sliding window with sinks."""
-ALONE = (
+KERNEL_CHECKS = (
     _kernel("FlashAttention, forward and backward", "flash_attention", models=ATTENTIONS),
     _kernel("RoPE, activation and merge kernels", "fused_layers", models=ATTENTIONS),
     _kernel(
@@ -76,7 +82,7 @@ ALONE = (
     ),
 )
 """Each has only its own path on, so that a failure names the culprit."""
-TOGETHER = (
+INTEGRATION_CHECKS = (
     Check(
         "The sampler in CUDA graphs",
         f"{KERNELS}.cuda_graphs=false",

@@ -27,7 +27,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def save_models(families: list[str], folder: Path) -> None:
-    """Each to a folder of its name."""
+    """Saves a model of each family to a subfolder of that name."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -36,5 +36,6 @@ def save_models(families: list[str], folder: Path) -> None:
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config)
         for name, parameter in model.named_parameters():  # large enough that every part shows in the logits
-            parameter.data.normal_(float("norm" in name), 0.8 * parameter.shape[-1] ** -0.5)
+            mean = 1.0 if "norm" in name else 0.0
+            parameter.data.normal_(mean, std=0.8 * parameter.shape[-1] ** -0.5)
         model.save_pretrained(folder / family)

@@ -16,16 +16,18 @@ from nemo_rl_lite.errors import WorkerError
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.interfaces import Call
 
-SECONDS = 150
+TIMEOUT_SECONDS = 150
 """For one check on one model, with the compiling of its kernels."""
 FORKS = multiprocessing.get_context("forkserver")
 
 
 class Processes:
-    """One for each of the environments. Their output goes to `log`."""
+    """A process for each of the environments, in which functions can be called. Their output goes to `log`."""
 
     def __init__(self, environments: Sequence[Mapping[str, str]], log: Path) -> None:
-        self.log, self.pipes, self.processes = log, [], []
+        self.log = log
+        self.pipes = []
+        self.processes = []
         for environment in environments:
             ours, theirs = FORKS.Pipe()
             process = FORKS.Process(target=_serve, args=(theirs, dict(environment), log), daemon=True)
@@ -33,7 +35,7 @@ class Processes:
             theirs.close()
             self.pipes.append(ours)
             self.processes.append(process)
-        self.deadline = time.monotonic() + SECONDS
+        self.deadline = time.monotonic() + TIMEOUT_SECONDS
 
     def __enter__(self) -> Self:
         return self
@@ -62,13 +64,14 @@ class Processes:
         index_of = {self.pipes[index]: index for index in indices}
         ready: list[Any] = wait(list(index_of), max(0, self.deadline - time.monotonic()))
         if not ready:
-            raise WorkerError(f"It did not end within {SECONDS} s.")
+            raise WorkerError(f"It did not end within {TIMEOUT_SECONDS} s.")
         results = {}
         with self._explaining_death():
             for pipe in ready:
-                error, results[index_of[pipe]] = pipe.recv()
+                error, result = pipe.recv()
                 if error:
                     raise WorkerError(error)
+                results[index_of[pipe]] = result
         return results
 
     @contextmanager
@@ -84,7 +87,8 @@ class LocalWorkers(Processes, WorkerGroup):
     """Workers on these GPUs, which ranks share if there are too few."""
 
     def __init__(self, plan: Plan, gpus: Sequence[str], scratch: Path) -> None:
-        folder, ranks = Path(tempfile.mkdtemp(dir=scratch)), range(plan.layout.world_size)
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        ranks = range(plan.layout.world_size)
         WorkerGroup.__init__(self, len(ranks))
         Processes.__init__(self, [gpu_environment(rank, len(ranks), gpus) for rank in ranks], folder / "log")
         self._start = [(plan, rank, f"file://{folder}/meet", Path(plan.model_name)) for rank in ranks]

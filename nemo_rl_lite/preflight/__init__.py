@@ -5,11 +5,10 @@ from typing import Any
 
 from nemo_rl_lite.data.checks import check_data
 from nemo_rl_lite.errors import ConfigIssue, SettingsError
-from nemo_rl_lite.planning.layout import Padding
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import memory, model_rules, rules
 from nemo_rl_lite.preflight.hardware import find_hardware
-from nemo_rl_lite.preflight.host_checks import check_place
+from nemo_rl_lite.preflight.host_checks import check_host
 from nemo_rl_lite.preflight.schema import parse_settings
 
 DEFAULT_MAX_LENGTH = 2048
@@ -19,18 +18,19 @@ DEFAULT_BATCH_SIZE = 32
 def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = True) -> Plan:
     """`given` is nested like `Settings`. Without data, nothing is asked of `data.train` or of the rewards."""
     settings, malformed = parse_settings(given)
-    hardware, mistakes = find_hardware(settings)
+    hardware, issues = find_hardware(settings)
     model, unreadable = model_rules.read_model(settings)
-    mistakes += [*unreadable, *rules.check_settings(settings), *check_place(settings)]
+    issues += [*unreadable, *rules.check_settings(settings), *check_host(settings)]
     if with_data:
-        mistakes += [*check_data(settings), *rules.check_functions(settings)]
+        issues += [*check_data(settings), *rules.check_functions(settings)]
     if model:
-        mistakes += model_rules.check_model(settings, model)
+        issues += model_rules.check_model(settings, model)
     # A malformed value was replaced by its default, of which no more need be said.
-    _refuse([*malformed, *(one for one in mistakes if one.key not in {other.key for other in malformed})])
+    malformed_keys = {issue.key for issue in malformed}
+    _raise_if_any(malformed + [issue for issue in issues if issue.key not in malformed_keys])
     assert model and settings.policy.model_name
 
-    policy, fp8 = settings.policy, settings.policy.megatron_cfg.fp8_cfg
+    policy = settings.policy
     layout = rules.layout_of(settings, hardware.workers_per_node * settings.cluster.num_nodes)
     default_batch_size = settings.rollout.samples_per_step if settings.rollout else DEFAULT_BATCH_SIZE
     plan = Plan(
@@ -42,9 +42,7 @@ def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = T
         precision=hardware.precision,
         transformer_engine=hardware.transformer_engine,
         layout=layout,
-        padding=Padding.resolve(
-            layout, policy.make_sequence_length_divisible_by, fp8.fp8_recipe if fp8.enabled else None
-        ),
+        padding=rules.padding_of(settings, layout),
         max_length=policy.max_total_sequence_length or min(DEFAULT_MAX_LENGTH, model.max_length),
         batch_size=policy.train_global_batch_size or default_batch_size,
         microbatch_tokens=0,
@@ -53,10 +51,10 @@ def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = T
         triton=hardware.triton,
     )
     plan = memory.with_sizes(plan)
-    _refuse(list(model_rules.check_sizes(plan)))
+    _raise_if_any(list(model_rules.check_sizes(plan)))
     return plan
 
 
-def _refuse(mistakes: list[ConfigIssue]) -> None:
-    if mistakes:
-        raise SettingsError(mistakes)
+def _raise_if_any(issues: list[ConfigIssue]) -> None:
+    if issues:
+        raise SettingsError(issues)

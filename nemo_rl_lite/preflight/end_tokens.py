@@ -8,7 +8,7 @@ from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.models import hub
 from nemo_rl_lite.planning.plan import Plan
 
-ALIKE = 0.997
+SIMILAR_COSINE = 0.997
 """The cosine from which two rows of the head cannot be told apart. Unused tokens all drift the same way.
 
 Between `<|im_end|>` and those it is 0.9999 in SmolLM2-135M, and still 0.991 in its instruct model, which does stop.
@@ -17,6 +17,7 @@ _ROWS_AT_ONCE = 16384
 
 
 def untrained_ends(plan: Plan, tokenizer: Tokenizer, weights: Path) -> Iterator[str]:
+    """Yields a warning if the output head cannot tell the end-of-turn token from unused tokens."""
     if not plan.settings.policy.megatron_cfg.peft.enabled or not tokenizer.ends_of_turn:
         return
     from safetensors import safe_open
@@ -29,24 +30,26 @@ def untrained_ends(plan: Plan, tokenizer: Tokenizer, weights: Path) -> Iterator[
             with safe_open(file, "pt") as tensors:
                 if name not in tensors.keys():  # noqa: SIM118  (it is no dict)
                     continue
-                if twins := _count_twins(tensors.get_slice(name), index, tokenizer.stop_token_ids):
+                if similar := _count_similar_rows(tensors.get_slice(name), index, tokenizer.stop_token_ids):
                     yield (
                         f"{token}, which ends a turn, is untrained in this model: its row of the output head is like "
-                        f"those of {twins:,} other tokens. LoRA leaves the head as it is, so the model cannot learn to "
-                        "stop. Start from an instruct model, use a template that ends with EOS, or train without LoRA"
+                        f"those of {similar:,} other tokens. LoRA leaves the head as it is, so the model cannot learn "
+                        "to stop. Start from an instruct model, use a template that ends with EOS, "
+                        "or train without LoRA"
                     )
                 return
 
 
-def _count_twins(head: Any, index: int, stop_ids: frozenset[int]) -> int:
-    """Other than those that stop it too."""
+def _count_similar_rows(head: Any, index: int, stop_ids: frozenset[int]) -> int:
+    """Counts the head's rows that are like row `index`, other than those of stop tokens."""
     import torch
 
-    row, count = head[index : index + 1].float(), 0
+    row = head[index : index + 1].float()
+    count = 0
     for start in range(0, head.get_shape()[0], _ROWS_AT_ONCE):
         rows = head[start : start + _ROWS_AT_ONCE].float()
         lengths = rows.norm(dim=1)
         is_near_zero = torch.maximum(lengths, row.norm()) < 0.01 * lengths.max()
-        twins = (torch.cosine_similarity(rows, row) > ALIKE) | is_near_zero
-        count += len(set((twins.nonzero().ravel() + start).tolist()) - stop_ids)
+        similar = (torch.cosine_similarity(rows, row) > SIMILAR_COSINE) | is_near_zero
+        count += len(set((similar.nonzero().ravel() + start).tolist()) - stop_ids)
     return count

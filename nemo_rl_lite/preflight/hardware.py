@@ -4,9 +4,10 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
-from math import lcm
+from math import gcd, lcm
 from pathlib import Path
 from typing import Literal
 
@@ -18,65 +19,43 @@ from nemo_rl_lite.preflight.rules import layout_of
 
 GIB = 2**30
 ASSUMED_GPU_GIB = 79
-LEAST_DRIVER_CUDA = 13000
+MIN_DRIVER_CUDA = 13000
 """As NVML counts: CUDA 13.0, which driver 580 brings."""
 ADD_ENGINE = "run `python -m nemo_rl_lite.add_transformer_engine`, as docs/install.md shows."
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """The devices of one node, and the libraries that can run on them."""
+
     device: Literal["cpu", "cuda"]
     workers_per_node: int
     memory: int
+    """The bytes of one worker's device."""
     precision: Literal["float32", "bfloat16"]
     transformer_engine: bool
     triton: bool
 
 
 def find_hardware(settings: Settings) -> tuple[Hardware, list[ConfigIssue]]:
-    cluster, megatron, mistakes = settings.cluster, settings.policy.megatron_cfg, []
-    gpus = {} if cluster.device == "cpu" else local_gpus()
-    count = len(gpus)
-    undecided = cluster.device == "auto" or (cluster.device == "cuda" and not cluster.gpus_per_node)
-    if cluster.launcher == "slurm" and not (gpus and allocated_nodes()):
-        # A login node's own GPUs say nothing of the job's.
-        gpus, count = {}, _partition_gpus(cluster.slurm.partition) if undecided and shutil.which("sinfo") else 0
-    device: Literal["cpu", "cuda"] = "cuda" if cluster.device == "cuda" or count else "cpu"
-    elsewhere = bool(os.environ.get("RAY_ADDRESS")) or cluster.launcher == "slurm"
-    layout, nodes = layout_of(settings), cluster.num_nodes
-    replica = lcm(layout.tp * layout.cp, layout.ep) * layout.pp
-    fewest = next(count for count in range(1, replica + 1) if count * nodes % replica == 0)
-    workers = cluster.gpus_per_node or count or fewest
-
-    if workers * nodes % replica:
-        product = ("TP x CP" if layout.ep == 1 else "lcm(TP x CP, EP)") + " x PP" * (layout.pp > 1)
-        rule = f"{workers * nodes} workers ({nodes} x {workers}) are not a multiple of {product} = {replica}."
-        mistakes.append(ConfigIssue("cluster.gpus_per_node", workers, rule, f"cluster.gpus_per_node={fewest}"))
-    if not elsewhere and not settings.dry_run:
-        if nodes > 1:
-            fix = "cluster=slurm, or set RAY_ADDRESS, or cluster.num_nodes=1"
-            mistakes.append(ConfigIssue("cluster.num_nodes", nodes, "Several nodes need Slurm or a Ray cluster.", fix))
-        if device == "cuda" and not gpus:
-            fix = "cluster.device=cpu, or dry_run=true to check the settings alone"
-            mistakes.append(ConfigIssue("cluster.device", "cuda", "This machine shows no NVIDIA GPU.", fix))
-        elif device == "cuda" and workers > len(gpus):
-            rule = f"This machine shows {len(gpus)} GPUs."
-            mistakes.append(ConfigIssue("cluster.gpus_per_node", workers, rule, f"cluster.gpus_per_node={len(gpus)}"))
-        if gpus and (driver := outdated_driver()):
-            rule, fix = (
-                f"NVIDIA's driver is {driver}, and torch needs 580 or later.",
-                "update it, or cluster.device=cpu",
-            )
-            mistakes.append(ConfigIssue("cluster.device", cluster.device, rule, fix))
+    cluster = settings.cluster
+    gpus, gpus_per_node = _find_gpus(settings)
+    device: Literal["cpu", "cuda"] = "cuda" if cluster.device == "cuda" or gpus_per_node else "cpu"
+    runs_elsewhere = bool(os.environ.get("RAY_ADDRESS")) or cluster.launcher == "slurm"
+    workers = cluster.gpus_per_node or gpus_per_node or _min_workers_per_node(settings)
+    issues = list(_check_world_size(settings, workers))
+    if not runs_elsewhere and not settings.dry_run:
+        issues += _check_local_run(settings, device, workers, len(gpus))
 
     precision = settings.policy.precision or ("bfloat16" if device == "cuda" else "float32")
-    installed = find_spec("transformer_engine") is not None
+    has_engine = find_spec("transformer_engine") is not None
     # In float32 its matrix multiplies would round to TF32, and its fused attention does not run.
-    suits = device == "cuda" and precision == "bfloat16" and settings.policy.kernels.transformer_engine
-    if megatron.fp8_cfg.enabled and not (suits and (installed or settings.dry_run)):
+    wants_engine = device == "cuda" and precision == "bfloat16" and settings.policy.kernels.transformer_engine
+    supports_fp8 = wants_engine and (has_engine or settings.dry_run)
+    if settings.policy.megatron_cfg.fp8_cfg.enabled and not supports_fp8:
         key = "policy.megatron_cfg.fp8_cfg.enabled"
-        fix = f"{key}=false" + (f", or {ADD_ENGINE}" if suits else "")
-        mistakes.append(ConfigIssue(key, True, "FP8 needs GPUs, bfloat16 and Transformer Engine.", fix))
+        fix = f"{key}=false, or {ADD_ENGINE}" if wants_engine else f"{key}=false"
+        issues.append(ConfigIssue(key, True, "FP8 needs GPUs, bfloat16 and Transformer Engine.", fix))
 
     if cluster.gpu_memory_gib:
         memory = int(cluster.gpu_memory_gib * GIB)
@@ -84,22 +63,76 @@ def find_hardware(settings: Settings) -> tuple[Hardware, list[ConfigIssue]]:
         memory = min(gpus.values(), default=ASSUMED_GPU_GIB * GIB)
     else:
         memory = host_memory() // workers
-    triton = elsewhere or not gpus or missing_for_triton() is None
-    return Hardware(device, workers, memory, precision, suits and installed, triton), mistakes
+    triton = runs_elsewhere or not gpus or missing_for_triton() is None
+    return Hardware(device, workers, memory, precision, wants_engine and has_engine, triton), issues
+
+
+def _find_gpus(settings: Settings) -> tuple[dict[str, int], int]:
+    """Returns the local GPUs that stand for the job's, and how many GPUs a node of the job has."""
+    cluster = settings.cluster
+    gpus = {} if cluster.device == "cpu" else local_gpus()
+    if cluster.launcher != "slurm" or (gpus and allocated_nodes()):
+        return gpus, len(gpus)
+    # A login node's own GPUs say nothing of the job's.
+    needs_count = cluster.device == "auto" or (cluster.device == "cuda" and not cluster.gpus_per_node)
+    if needs_count and shutil.which("sinfo"):
+        return {}, _partition_gpus(cluster.slurm.partition)
+    return {}, 0
+
+
+def _replica_size(settings: Settings) -> int:
+    layout = layout_of(settings)
+    return lcm(layout.tp * layout.cp, layout.ep) * layout.pp
+
+
+def _min_workers_per_node(settings: Settings) -> int:
+    replica_size = _replica_size(settings)
+    return replica_size // gcd(replica_size, settings.cluster.num_nodes)
+
+
+def _check_world_size(settings: Settings, workers: int) -> Iterator[ConfigIssue]:
+    nodes = settings.cluster.num_nodes
+    replica_size = _replica_size(settings)
+    if workers * nodes % replica_size == 0:
+        return
+    layout = layout_of(settings)
+    formula = "TP x CP" if layout.ep == 1 else "lcm(TP x CP, EP)"
+    if layout.pp > 1:
+        formula += " x PP"
+    rule = f"{workers * nodes} workers ({nodes} x {workers}) are not a multiple of {formula} = {replica_size}."
+    key = "cluster.gpus_per_node"
+    yield ConfigIssue(key, workers, rule, f"{key}={_min_workers_per_node(settings)}")
+
+
+def _check_local_run(settings: Settings, device: str, workers: int, gpus: int) -> Iterator[ConfigIssue]:
+    cluster = settings.cluster
+    if cluster.num_nodes > 1:
+        fix = "cluster=slurm, or set RAY_ADDRESS, or cluster.num_nodes=1"
+        yield ConfigIssue("cluster.num_nodes", cluster.num_nodes, "Several nodes need Slurm or a Ray cluster.", fix)
+    if device == "cuda" and not gpus:
+        fix = "cluster.device=cpu, or dry_run=true to check the settings alone"
+        yield ConfigIssue("cluster.device", "cuda", "This machine shows no NVIDIA GPU.", fix)
+    elif device == "cuda" and workers > gpus:
+        key = "cluster.gpus_per_node"
+        yield ConfigIssue(key, workers, f"This machine shows {gpus} GPUs.", f"{key}={gpus}")
+    driver = outdated_driver() if gpus else None
+    if driver:
+        rule = f"NVIDIA's driver is {driver}, and torch needs 580 or later."
+        yield ConfigIssue("cluster.device", cluster.device, rule, "update it, or cluster.device=cpu")
 
 
 def outdated_driver() -> str | None:
-    """Its version, if it is too old for torch's CUDA. Such a driver still lists its GPUs."""
+    """Returns the NVIDIA driver's version if it is too old for torch's CUDA. Such a driver still lists its GPUs."""
     import pynvml
 
-    is_outdated = pynvml.nvmlSystemGetCudaDriverVersion() < LEAST_DRIVER_CUDA
+    is_outdated = pynvml.nvmlSystemGetCudaDriverVersion() < MIN_DRIVER_CUDA
     # NVIDIA's compatibility package, which containers bring, gives an older driver a newer CUDA.
     has_compatibility = "compat" in os.environ.get("LD_LIBRARY_PATH", "")
     return pynvml.nvmlSystemGetDriverVersion() if is_outdated and not has_compatibility else None
 
 
 def missing_for_triton() -> str | None:
-    """Triton compiles a small C launcher for its kernels when they first run."""
+    """Returns what is missing for Triton to compile the small C launcher of its kernels, if anything is."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
         return f"a C compiler ({' or '.join(compilers)})"
@@ -136,13 +169,18 @@ def _partition_gpus(partition: str | None) -> int:
     listing = subprocess.run(["sinfo", "--noheader", "--format=%P %G"], capture_output=True, text=True)
     if listing.returncode:
         raise UserError(f"sinfo failed: {listing.stderr.strip()}")
-    rows = [line.partition(" ")[::2] for line in listing.stdout.splitlines()]
-    chosen = [gres for name, gres in rows if (name.rstrip("*") in partition.split(",") if partition else "*" in name)]
-    counts = [sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)(?=[(,]|$)", gres))) for gres in chosen]
+    counts = []
+    for line in listing.stdout.splitlines():
+        name, _, gres = line.partition(" ")
+        is_default = "*" in name
+        is_chosen = name.rstrip("*") in partition.split(",") if partition else is_default
+        if is_chosen:
+            counts.append(sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)(?=[(,]|$)", gres))))
     return min(filter(None, counts), default=0)
 
 
 def host_memory() -> int:
-    total, limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), Path("/sys/fs/cgroup/memory.max")
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.is_file() else ""
     return min(total, int(text)) if text.isdigit() else total

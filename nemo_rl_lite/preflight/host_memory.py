@@ -17,13 +17,13 @@ HEADROOM = 1.25
 
 
 def node_bytes(plan: Plan) -> dict[str, int]:
-    """If all of a node's workers are of the pipeline stage that needs most."""
+    """Returns a node's host memory by purpose, if all its workers are of the pipeline stage that needs most."""
     worst = max((stage.host() for stage in stages_of(plan)), key=lambda parts: sum(parts.values()))
     return {name: size * plan.workers_per_node for name, size in worst.items()}
 
 
 def bytes_to_request(plan: Plan) -> int:
-    """For each node. A scheduler ends a job that takes more, so this errs on the high side."""
+    """Returns the memory to request for each node. A scheduler ends a job that takes more, so this errs high."""
     tensors = HEADROOM * sum(node_bytes(plan).values())
     if plan.device == "cpu":
         tensors += plan.workers_per_node * memory.peak_bytes(plan) / memory.USABLE["cpu"]
@@ -36,8 +36,11 @@ def check_this_machine(plan: Plan) -> None:
     if settings.dry_run or settings.cluster.launcher == "slurm" or os.environ.get("RAY_ADDRESS"):
         return
     parts = node_bytes(plan)
-    needed = sum(parts.values()) + (plan.workers_per_node * memory.peak_bytes(plan) if plan.device == "cpu" else 0)
-    if "checkpoint" in parts and needed > (total := host_memory()):
+    needed = sum(parts.values())
+    if plan.device == "cpu":
+        needed += plan.workers_per_node * memory.peak_bytes(plan)
+    total = host_memory()
+    if "checkpoint" in parts and needed > total:
         rule = (
             f"A save copies {parts['checkpoint'] / GIB:.1f} GiB to host memory. "
             f"The run then needs {needed / GIB:.1f} GiB of it, and this machine has {total / GIB:.1f}."

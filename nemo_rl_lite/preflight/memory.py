@@ -11,20 +11,21 @@ from typing import Any
 from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, pages_for
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.preflight.memory_model import sampled_rows, stages_of
+from nemo_rl_lite.preflight.memory_model import concurrent_sequences, stages_of
+from nemo_rl_lite.preflight.rules import MEGATRON
 
 USABLE = {"cuda": 0.85, "cpu": 0.6}
 """The rest is for the libraries, fragmentation and the estimate's own error; on CPU, for the driver too."""
 RESERVED = {"cuda": 2 * 2**30, "cpu": 0}
 """What CUDA and NCCL take in any case. A run that needs more than the rest is refused."""
-ENOUGH_TOKENS = {"cuda": 16384, "cpu": 1024}
-"""For each CP rank. A larger microbatch is no faster."""
-LEAST_ROWS = 64
-"""The cache holds this many rows even if a step has fewer, for validation's sake."""
+SATURATING_TOKENS = {"cuda": 16384, "cpu": 1024}
+"""The tokens for each CP rank beyond which a larger microbatch is no faster."""
+MIN_CACHED_SEQUENCES = 64
+"""The KV cache holds this many sequences even if a step has fewer, for validation's sake."""
 
 
 def training_bytes(plan: Plan) -> dict[str, int]:
-    """On the pipeline stage that needs most."""
+    """Returns the bytes by purpose, on the pipeline stage that needs most."""
     return max((stage.training() for stage in stages_of(plan)), key=_sum) if plan.trains else {}
 
 
@@ -45,38 +46,56 @@ def least_cache_tokens(plan: Plan) -> int:
 
 
 def with_sizes(plan: Plan) -> Plan:
-    """Chooses the microbatch and the cache where the user has not."""
-    policy, multiple = plan.settings.policy, plan.padding.microbatch_multiple
-    plan, usable = replace(plan, keeps_cache=False), usable_bytes(plan)
-    budget = policy.sequence_packing.train_mb_tokens
-    if budget is None:
-        budget = ENOUGH_TOKENS[plan.device] * plan.layout.cp
-        while budget > plan.longest_row_tokens and _total(replace(plan, microbatch_tokens=budget), "training") > usable:
-            budget = budget * 7 // 8
-    plan = replace(plan, microbatch_tokens=max(1, budget // multiple) * multiple)
+    """Chooses the sizes of the microbatch and the KV cache where the user has not."""
+    plan = replace(plan, keeps_cache=False)
+    plan = replace(plan, microbatch_tokens=_microbatch_tokens(plan))
     if not plan.settings.rollout:
         return plan
-    room = min(int(usable - _sum(stage.sampling())) // stage.cache_token for stage in stages_of(plan))
-    cache = policy.generation.kv_cache_tokens or max(least_cache_tokens(plan), min(room, _wanted_cache_tokens(plan)))
-    plan = replace(plan, kv_cache_tokens=cache // PAGE_TOKENS * PAGE_TOKENS)
-    keeping = replace(plan, keeps_cache=True)
-    return keeping if plan.device == "cuda" and peak_bytes(keeping) <= usable else plan
+    plan = replace(plan, kv_cache_tokens=_kv_cache_tokens(plan))
+    keeping_cache = replace(plan, keeps_cache=True)
+    if plan.device == "cuda" and peak_bytes(keeping_cache) <= usable_bytes(plan):
+        return keeping_cache
+    return plan
+
+
+def _microbatch_tokens(plan: Plan) -> int:
+    tokens = plan.settings.policy.sequence_packing.train_mb_tokens
+    if tokens is None:
+        tokens = SATURATING_TOKENS[plan.device] * plan.layout.cp
+        while tokens > plan.longest_row_tokens:
+            if _total(replace(plan, microbatch_tokens=tokens), "training") <= usable_bytes(plan):
+                break
+            tokens = tokens * 7 // 8
+    multiple = plan.padding.microbatch_multiple
+    return max(1, tokens // multiple) * multiple
+
+
+def _kv_cache_tokens(plan: Plan) -> int:
+    tokens = plan.settings.policy.generation.kv_cache_tokens
+    if not tokens:
+        usable = usable_bytes(plan)
+        fitting = min(int(usable - _sum(stage.sampling())) // stage.cache_bytes_per_token for stage in stages_of(plan))
+        tokens = max(least_cache_tokens(plan), min(fitting, _wanted_cache_tokens(plan)))
+    return tokens // PAGE_TOKENS * PAGE_TOKENS
 
 
 def check_fit(plan: Plan) -> Iterator[ConfigIssue]:
     phase = max(("training", "sampling"), key=lambda phase: _total(plan, phase))
-    needed, room = _total(plan, phase), plan.device_memory - RESERVED[plan.device]
+    needed = _total(plan, phase)
+    room = plan.device_memory - RESERVED[plan.device]
     if needed <= room:
         return
     from nemo_rl_lite.preflight import layouts
 
     rule = f"A worker needs about {needed / 2**30:.1f} GiB for {phase}, and has {room / 2**30:.1f}."
-    if not (changes := layouts.that_fit(plan, room)):
+    changes = layouts.find_fitting_changes(plan, room)
+    if not changes:
         key = "policy.max_total_sequence_length"
-        rule += f" No layout was found that fits, with up to {layouts.MOST_WORKERS} workers."
+        rule += f" No layout was found that fits, with up to {layouts.MAX_WORKERS} workers."
         yield ConfigIssue(key, plan.max_length, rule, "a lower value, a smaller model, or devices with more memory")
         return
-    if (workers := layouts.workers_after(plan, changes)) > plan.layout.world_size:
+    workers = layouts.workers_after(plan, changes)
+    if workers > plan.layout.world_size:
         kind = "GPUs" if plan.device == "cuda" else "workers"
         rule += f" No layout fits on {plan.layout.world_size}: it takes at least {workers} {kind}."
     key = next(iter(changes))
@@ -87,18 +106,18 @@ def what_to_lower(plan: Plan, phase: str) -> tuple[str, object]:
     """For a worker that has run out of memory: a setting that would save much of it, and a value for it."""
     from nemo_rl_lite.preflight import layouts
 
-    megatron, layout, prefix = plan.settings.policy.megatron_cfg, plan.layout, "policy.megatron_cfg"
     is_state_too_large = any(stage.state() > usable_bytes(plan) for stage in stages_of(plan))
-    if is_state_too_large and (changes := layouts.that_fit(plan, usable_bytes(plan))):
+    changes = layouts.find_fitting_changes(plan, usable_bytes(plan)) if is_state_too_large else None
+    if changes:
         key, _, value_and_others = _as_overrides(changes).partition("=")
         return key, value_and_others
     if phase == "sampling" and plan.kv_cache_tokens > least_cache_tokens(plan):
         return "policy.generation.kv_cache_tokens", max(least_cache_tokens(plan), plan.kv_cache_tokens // 2)
     if plan.microbatch_tokens > plan.longest_row_tokens:
         return "policy.sequence_packing.train_mb_tokens", max(plan.longest_row_tokens, plan.microbatch_tokens // 2)
-    if phase == "training" and not megatron.activation_checkpointing:
-        return f"{prefix}.activation_checkpointing", "true"
-    more_ranks = f"{prefix}.context_parallel_size={2 * layout.cp}"
+    if phase == "training" and not plan.settings.policy.megatron_cfg.activation_checkpointing:
+        return f"{MEGATRON}.activation_checkpointing", "true"
+    more_ranks = f"{MEGATRON}.context_parallel_size={2 * plan.layout.cp}"
     return "policy.max_total_sequence_length", f"{plan.max_length // 2}, or {more_ranks}"
 
 
@@ -107,7 +126,8 @@ def _as_overrides(changes: dict[str, Any]) -> str:
 
 
 def _total(plan: Plan, phase: str) -> int:
-    return _sum((training_bytes if phase == "training" else sampling_bytes)(plan))
+    parts = training_bytes(plan) if phase == "training" else sampling_bytes(plan)
+    return _sum(parts)
 
 
 def _sum(parts: dict[str, int]) -> int:
@@ -115,12 +135,12 @@ def _sum(parts: dict[str, int]) -> int:
 
 
 def _wanted_cache_tokens(plan: Plan) -> int:
-    """Enough for all of a step's rows at full length."""
+    """Returns enough for all of a step's sequences at full length."""
     rollout = plan.settings.rollout
     assert rollout
-    rows = max(LEAST_ROWS, sampled_rows(plan))
-    own = plan.max_new_tokens if rollout.max_rollout_turns == 1 else plan.max_length
-    prompts = rows // rollout.num_generations_per_prompt + 1
-    return PAGE_TOKENS * (
-        1 + prompts * pages_for(plan.max_length) + rows * (pages_for(own + plan.decode_steps_per_sync) + 2)
-    )
+    sequences = max(MIN_CACHED_SEQUENCES, concurrent_sequences(plan))
+    unshared_tokens = plan.max_new_tokens if rollout.max_rollout_turns == 1 else plan.max_length
+    prompts = sequences // rollout.num_generations_per_prompt + 1
+    prompt_pages = prompts * pages_for(plan.max_length)
+    completion_pages = sequences * (pages_for(unshared_tokens + plan.decode_steps_per_sync) + 2)
+    return PAGE_TOKENS * (1 + prompt_pages + completion_pages)

@@ -2,15 +2,27 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
+from typing import NamedTuple
 
 from nemo_rl_lite.planning.plan import Plan
 
+FLOAT32_BYTES = 4
 
-def sampled_rows(plan: Plan) -> int:
-    """At once, on one worker."""
+
+class ParameterCounts(NamedTuple):
+    """The parameters on one worker."""
+
+    dense: int
+    """Those that DP and CP replicate."""
+    experts: int
+
+
+def concurrent_sequences(plan: Plan) -> int:
+    """Returns how many sequences one worker decodes at once."""
     rollout = plan.settings.rollout
     assert rollout
-    return min(plan.decode_rows, -(-rollout.samples_per_step // plan.layout.replicas))
+    return min(plan.decode_rows, ceil(rollout.samples_per_step / plan.layout.replicas))
 
 
 def stages_of(plan: Plan) -> list["Stage"]:
@@ -19,48 +31,55 @@ def stages_of(plan: Plan) -> list["Stage"]:
 
 @dataclass(frozen=True)
 class Stage:
+    """The memory estimate for a worker of one pipeline stage. Each phase gives its bytes by purpose."""
+
     plan: Plan
     index: int
     layers: range
 
     def training(self) -> dict[str, int]:
-        return self._resident() | {
-            "gradients": 4 * sum(self._trained()),
-            **({"KV cache": self.plan.kv_cache_tokens * self.cache_token} if self.plan.keeps_cache else {}),
-            "activations": self._training_activations(),
-        }
+        parts = self._resident()
+        parts["gradients"] = self._gradient_bytes
+        if self.plan.keeps_cache:
+            parts["KV cache"] = self.plan.kv_cache_tokens * self.cache_bytes_per_token
+        parts["activations"] = self._training_activations()
+        return parts
 
     def sampling(self) -> dict[str, int]:
         plan = self.plan
         tokens = max(plan.prefill_tokens, min(self._tokens, plan.longest_row_tokens))
-        prefill = tokens * self._width * (5 * max(map(self._mlp_units, self.layers)) + self._routed_inputs)
-        logits = sampled_rows(plan) * self._vocabulary * plan.layout.tp * 2 * self._width * self._is_last
-        return self._resident() | {
-            **({} if plan.frees_gradients else {"gradients": 4 * sum(self._trained())}),
-            "KV cache": plan.kv_cache_tokens * self.cache_token,
-            "activations": max(prefill, logits, self._decoding_experts()),
-        }
+        prefill = tokens * self._dtype_bytes * (5 * max(map(self._mlp_units, self.layers)) + self._routed_inputs)
+        logits = 0
+        if self._is_last:
+            logits = concurrent_sequences(plan) * self._vocab_shard * plan.layout.tp * 2 * self._dtype_bytes
+        parts = self._resident()
+        if not plan.frees_gradients:
+            parts["gradients"] = self._gradient_bytes
+        parts["KV cache"] = plan.kv_cache_tokens * self.cache_bytes_per_token
+        parts["activations"] = max(prefill, logits, self._decoding_experts())
+        return parts
 
     def state(self) -> int:
-        """What no shorter row and no smaller microbatch would save."""
-        return sum(self._resident().values()) + 4 * sum(self._trained())
+        """Returns the bytes that no shorter sequence and no smaller microbatch would save."""
+        return sum(self._resident().values()) + self._gradient_bytes
 
     def host(self) -> dict[str, int]:
-        """In host memory, beside what `training` and `sampling` count."""
-        plan, parts = self.plan, {}
+        """Returns the bytes in host memory, beside what `training` and `sampling` count."""
+        plan = self.plan
+        parts = {}
         if plan.trains and plan.settings.checkpointing.enabled:
-            parts["checkpoint"] = 3 * 4 * self._shard  # float32 weights and two moments, while they are written
+            parts["checkpoint"] = 3 * FLOAT32_BYTES * self._optimizer_shard  # weights and two moments, during a save
         if plan.trains and plan.keeps_reference and plan.device == "cuda" and not plan.uses_lora:
-            parts["reference"] = self._width * self._shard
+            parts["reference"] = self._dtype_bytes * self._optimizer_shard
         return parts
 
     @property
-    def cache_token(self) -> int:
+    def cache_bytes_per_token(self) -> int:
         planes, heads, size = self.plan.model.cache_shape(self.plan.layout.tp)
-        return len(self.layers) * planes * heads * size * self._width
+        return len(self.layers) * planes * heads * size * self._dtype_bytes
 
     @property
-    def _width(self) -> int:
+    def _dtype_bytes(self) -> int:
         return 2 if self.plan.precision == "bfloat16" else 4
 
     @property
@@ -72,7 +91,7 @@ class Stage:
         return self.plan.largest_microbatch // self.plan.layout.cp
 
     @property
-    def _vocabulary(self) -> int:
+    def _vocab_shard(self) -> int:
         return self.plan.layout.padded_vocab_size(self.plan.model.vocab_size) // self.plan.layout.tp
 
     @property
@@ -81,94 +100,134 @@ class Stage:
         model = self.plan.model
         return 3 * model.experts.top_k * model.hidden_size // self.plan.layout.tp if model.experts else 0
 
+    @property
+    def _gradient_bytes(self) -> int:
+        return FLOAT32_BYTES * sum(self._trained())
+
     def _decoding_experts(self) -> int:
-        """A decode step makes room for every choice of every row in the EP group."""
-        plan, experts = self.plan, self.plan.model.experts
+        """A decode step makes room for every choice of every sequence in the EP group."""
+        plan = self.plan
+        experts = plan.model.experts
         if not experts:
             return 0
-        rows = sampled_rows(plan) * plan.layout.ep // (plan.layout.tp * plan.layout.pp)
-        return rows * experts.top_k * (3 * experts.size + plan.model.hidden_size) * self._width
+        sequences = concurrent_sequences(plan) * plan.layout.ep // (plan.layout.tp * plan.layout.pp)
+        return sequences * experts.top_k * (3 * experts.size + plan.model.hidden_size) * self._dtype_bytes
 
     def _mlp_units(self, layer: int) -> int:
-        model, experts = self.plan.model, self.plan.model.experts
-        routed = experts and model.has_experts(layer) and experts.top_k * experts.size + experts.shared_size
-        return (routed or model.mlp_size) // self.plan.layout.tp
+        """Returns the MLP units that one token uses on this TP rank."""
+        model = self.plan.model
+        units = model.mlp_size
+        if model.experts and model.has_experts(layer):
+            units = model.experts.top_k * model.experts.size + model.experts.shared_size
+        return units // self.plan.layout.tp
 
     @cached_property
-    def _parameters(self) -> tuple[int, int]:
-        """Those that DP and CP repeat, and the experts'."""
-        model, layout = self.plan.model, self.plan.layout
-        tables = (self.index == 0) + (self._is_last and (layout.pp > 1 or not model.tied_head))
+    def _parameters(self) -> ParameterCounts:
+        model = self.plan.model
+        layout = self.plan.layout
         dense = sum(model.dense_parameters(layer, layout.tp) for layer in self.layers)
+        embedding = self._vocab_shard * model.hidden_size
+        if self.index == 0:
+            dense += embedding
+        if self._is_last and (layout.pp > 1 or not model.tied_head):
+            dense += embedding  # the output head
         experts = sum(map(model.expert_parameters, self.layers)) // layout.ep
-        return dense + tables * self._vocabulary * model.hidden_size, experts
+        return ParameterCounts(dense, experts)
 
-    def _trained(self) -> tuple[int, int]:
-        plan, model = self.plan, self.plan.model
-        if not plan.uses_lora:
-            return self._parameters if plan.trains else (0, 0)
-        dense, experts, hidden = 0, 0, model.hidden_size
+    def _trained(self) -> ParameterCounts:
+        if self.plan.uses_lora:
+            return self._lora_parameters()
+        return self._parameters if self.plan.trains else ParameterCounts(0, 0)
+
+    def _lora_parameters(self) -> ParameterCounts:
+        plan = self.plan
+        model = plan.model
+        dense = 0
+        experts = 0
         for layer in self.layers:
             mlp = model.mlp_size
             if model.experts and model.has_experts(layer):
                 mlp = model.experts.shared_size
-                experts += 3 * (hidden + model.experts.size) * model.experts.count // plan.layout.ep
-            split = model.qkv_size + model.heads * model.head_size + 3 * mlp  # too many with latent attention
-            dense += (7 if mlp else 4) * hidden + split // plan.layout.tp
-        rank = plan.settings.policy.megatron_cfg.peft.dim
-        return rank * dense, rank * experts
+                experts += 3 * (model.hidden_size + model.experts.size) * model.experts.count // plan.layout.ep
+            projections = 7 if mlp else 4
+            split_by_tp = model.qkv_size + model.heads * model.head_size + 3 * mlp  # too many with latent attention
+            dense += projections * model.hidden_size + split_by_tp // plan.layout.tp
+        lora_rank = plan.settings.policy.megatron_cfg.peft.dim
+        return ParameterCounts(lora_rank * dense, lora_rank * experts)
 
     @property
-    def _shard(self) -> int:
-        """The parameters whose optimizer state this worker holds."""
-        layout, (dense, experts) = self.plan.layout, self._trained()
-        return dense // (layout.dp * layout.cp) + experts * layout.ep // layout.stage_size
+    def _optimizer_shard(self) -> int:
+        """The number of parameters whose optimizer state this worker holds."""
+        layout = self.plan.layout
+        trained = self._trained()
+        return trained.dense // (layout.dp * layout.cp) + trained.experts * layout.ep // layout.stage_size
 
     def _resident(self) -> dict[str, int]:
-        plan, shard = self.plan, self._shard
-        master = 4 if plan.precision == "bfloat16" else 0
-        resident = {"weights": self._width * sum(self._parameters), "optimizer": (8 + master) * shard}
+        plan = self.plan
+        shard = self._optimizer_shard
+        copies = 3 if plan.precision == "bfloat16" else 2  # Adam's two moments, and master weights
+        resident = {"weights": self._dtype_bytes * sum(self._parameters), "optimizer": copies * FLOAT32_BYTES * shard}
         if plan.keeps_reference and plan.device == "cpu" and not plan.uses_lora:
-            resident["reference"] = self._width * shard
+            resident["reference"] = self._dtype_bytes * shard
         return resident
 
-    def _kept(self, layer: int) -> int:
-        """Of one token: each norm's input and output, attention's inputs and output, and the MLP's insides."""
-        plan, model, tp, width = self.plan, self.plan.model, self.plan.layout.tp, self._width
+    def _saved_per_token(self, layer: int) -> int:
+        """Returns the bytes saved for the backward pass: norms' and attention's inputs and outputs, and the MLP's."""
+        plan = self.plan
+        model = plan.model
+        tp = plan.layout.tp
+        dtype_bytes = self._dtype_bytes
         hidden = model.hidden_size // plan.layout.sequence_shards
-        queries, keys = model.heads * model.head_size // tp, max(1, model.kv_heads // tp) * model.head_size
-        norm = 2 * width if plan.device == "cuda" else 8 + width  # on CPU, PyTorch's keeps two float32 tensors
-        mlp = (3 if plan.device == "cuda" and plan.kernels.fused_layers else 5) * self._mlp_units(layer)
-        kept = 2 * hidden * norm + width * (2 * queries + 2 * keys + mlp) + model.qk_norm * (queries + keys) * norm
+        queries = model.heads * model.head_size // tp
+        keys = max(1, model.kv_heads // tp) * model.head_size
+        # On CPU, PyTorch's norm keeps two float32 tensors.
+        norm = 2 * dtype_bytes if plan.device == "cuda" else 2 * FLOAT32_BYTES + dtype_bytes
+        mlp_tensors = 3 if plan.device == "cuda" and plan.kernels.fused_layers else 5
+        saved = 2 * hidden * norm + dtype_bytes * (2 * queries + 2 * keys + mlp_tensors * self._mlp_units(layer))
+        if model.qk_norm:
+            saved += (queries + keys) * norm
         if model.latent:
-            kept += norm * (model.latent.rank + (model.latent.query_rank or 0)) // tp + width * queries
+            saved += norm * (model.latent.rank + (model.latent.query_rank or 0)) // tp + dtype_bytes * queries
         if model.experts and model.has_experts(layer):
-            kept += width * (model.experts.top_k * hidden + self._mlp_units(layer)) + (width < 4) * 4 * hidden
-        return kept
+            saved += dtype_bytes * (model.experts.top_k * hidden + self._mlp_units(layer))
+            if plan.precision == "bfloat16":
+                saved += FLOAT32_BYTES * hidden  # the router's input
+        return saved
 
     def _training_activations(self) -> int:
-        plan, model, width, tokens = self.plan, self.plan.model, self._width, self._tokens
-        under_way, layers = plan.layout.pp - self.index, list(map(self._kept, self.layers))
-        kept = under_way * sum(layers)
+        plan = self.plan
+        hidden = plan.model.hidden_size
+        dtype_bytes = self._dtype_bytes
+        tokens = self._tokens
+        microbatches_in_flight = plan.layout.pp - self.index
+        by_layer = [self._saved_per_token(layer) for layer in self.layers]
         if plan.settings.policy.megatron_cfg.activation_checkpointing:
-            kept = under_way * len(layers) * model.hidden_size // plan.layout.sequence_shards * width + max(layers)
-        logit = width if plan.device == "cuda" else width + 4
-        head = min(tokens, plan.head_chunk_tokens) * self._vocabulary * logit * self._is_last
+            layer_inputs = microbatches_in_flight * len(by_layer) * hidden // plan.layout.sequence_shards
+            saved = layer_inputs * dtype_bytes + max(by_layer)
+        else:
+            saved = microbatches_in_flight * sum(by_layer)
+        head = 0
+        if self._is_last:
+            logit_bytes = dtype_bytes if plan.device == "cuda" else dtype_bytes + FLOAT32_BYTES
+            head = min(tokens, plan.head_chunk_tokens) * self._vocab_shard * logit_bytes
         mlp = max(map(self._mlp_units, self.layers))
-        backward = width * (tokens * (3 * mlp + self._routed_inputs) + 2 * mlp * model.hidden_size)
-        at_the_head = tokens * (kept + 3 * width * model.hidden_size) + max(head, backward, self._attention_backward())
-        return max(at_the_head, width * self._vocabulary * model.hidden_size)  # the embedding's gradient comes last
+        mlp_backward = dtype_bytes * (tokens * (3 * mlp + self._routed_inputs) + 2 * mlp * hidden)
+        at_the_head = tokens * (saved + 3 * dtype_bytes * hidden) + max(head, mlp_backward, self._attention_backward())
+        embedding_gradient = dtype_bytes * self._vocab_shard * hidden  # it comes last, when the rest is freed
+        return max(at_the_head, embedding_gradient)
 
     def _attention_backward(self) -> int:
         """Under CP it gathers the whole microbatch's keys and values, and sums their gradients in float32."""
-        plan, model, width = self.plan, self.plan.model, self._width
+        plan = self.plan
+        model = plan.model
+        dtype_bytes = self._dtype_bytes
         if plan.layout.cp == 1:
             return 0
         queries = model.heads * model.head_size // plan.layout.tp
         keys = max(1, model.kv_heads // plan.layout.tp) * model.head_size
-        gathered = 2 * keys * (width + 4)
+        gathered = 2 * keys * (dtype_bytes + FLOAT32_BYTES)
         # The kernel takes its own copy of both and returns their gradients, of which one at a time is widened.
-        in_kernel = 2 * keys * 2 * width + 4 * keys
+        in_kernel = 2 * keys * 2 * dtype_bytes + FLOAT32_BYTES * keys
         if plan.device == "cuda" and queries > keys:  # FlashAttention first gives them for each query head
-            in_kernel += 2 * queries * width
+            in_kernel += 2 * queries * dtype_bytes
         return plan.largest_microbatch * (gathered + in_kernel)

@@ -1,4 +1,4 @@
-"""Mistakes that show against the model's shape."""
+"""Checks the settings against the model's architecture."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from nemo_rl_lite.models.families import read_architecture
 from nemo_rl_lite.planning.layout import FP8_BLOCKS
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import memory
-from nemo_rl_lite.preflight.rules import MEGATRON, layout_of
+from nemo_rl_lite.preflight.rules import MEGATRON, issue_with_value, layout_of
 
 EXAMPLE = "policy.model_name=Qwen/Qwen2.5-1.5B-Instruct"
 ROUTER_SETTINGS = {
@@ -25,7 +25,8 @@ def read_model(settings: Settings) -> tuple[Architecture | None, list[ConfigIssu
     try:
         if not name:
             raise UserError("A model is required: a hub id or a folder.")
-        if (config := hub.find_file(name, "config.json")) is None:
+        config = hub.find_file(name, "config.json")
+        if config is None:
             raise UserError(f"{name} has no config.json.")
         return read_architecture(config), []
     except UserError as error:
@@ -33,71 +34,81 @@ def read_model(settings: Settings) -> tuple[Architecture | None, list[ConfigIssu
 
 
 def check_model(settings: Settings, model: Architecture) -> Iterator[ConfigIssue]:
-    policy, megatron = settings.policy, settings.policy.megatron_cfg
-    key, tp = "policy.megatron_cfg.tensor_model_parallel_size", megatron.tensor_model_parallel_size
+    megatron = settings.policy.megatron_cfg
+    tp = megatron.tensor_model_parallel_size
     if rule := _tp_rule(model, tp):
         working = next(size for size in range(tp, 0, -1) if not _tp_rule(model, size))
-        yield ConfigIssue(key, tp, rule, f"{key}={working}")
+        yield issue_with_value(settings, f"{MEGATRON}.tensor_model_parallel_size", rule, working)
     elif megatron.fp8_cfg.enabled:
-        key, recipe = "policy.megatron_cfg.fp8_cfg", megatron.fp8_cfg.fp8_recipe
-        sides: tuple[int, ...] = (
-            model.hidden_size,
-            model.qkv_size // tp,
-            model.heads * model.head_size // tp,
-            model.mlp_size // tp,
-        )
-        sides += (model.experts.size, model.experts.shared_size // tp) if model.experts else ()
-        if odd := [side for side in sides if side % FP8_BLOCKS[recipe]]:
-            rule = f"It needs multiples of {FP8_BLOCKS[recipe]}, and at TP {tp} a weight has a side of {odd[0]}."
-            yield ConfigIssue(f"{key}.fp8_recipe", recipe, rule, f"a lower TP, or {key}.enabled=false")
+        yield from _check_fp8_shapes(model, tp, megatron.fp8_cfg.fp8_recipe)
     yield from _check_stages_and_experts(settings, model)
-    key, length = "policy.max_total_sequence_length", policy.max_total_sequence_length
+    length = settings.policy.max_total_sequence_length
     if length and length > model.max_length:
-        yield ConfigIssue(
-            key, length, f"The model takes at most {model.max_length} tokens.", f"{key}={model.max_length}"
-        )
+        rule = f"The model takes at most {model.max_length} tokens."
+        yield issue_with_value(settings, "policy.max_total_sequence_length", rule, model.max_length)
 
 
 def check_sizes(plan: Plan) -> Iterator[ConfigIssue]:
-    """Against what the Plan has resolved."""
-    policy = plan.settings.policy
+    """Checks the settings against the sizes that the plan has resolved."""
+    settings = plan.settings
+    policy = settings.policy
     # With the total length left to its default, a longer completion would be cut short unasked.
-    if (wanted := policy.generation.max_new_tokens or 0) > plan.max_length and not policy.max_total_sequence_length:
-        key, rule = "policy.generation.max_new_tokens", f"It is more than the {plan.max_length} tokens allowed in all."
-        yield ConfigIssue(key, wanted, rule, f"policy.max_total_sequence_length={wanted}, or {key}={plan.max_length}")
-    if (budget := policy.sequence_packing.train_mb_tokens) and budget < plan.padding.microbatch_multiple:
-        key, multiple = "policy.sequence_packing.train_mb_tokens", plan.padding.microbatch_multiple
-        yield ConfigIssue(key, budget, f"In this layout a microbatch is a multiple of {multiple}.", f"{key}={multiple}")
-    if (cache := policy.generation.kv_cache_tokens) and cache < (least := memory.least_cache_tokens(plan)):
-        key = "policy.generation.kv_cache_tokens"
-        yield ConfigIssue(key, cache, f"The longest row needs {least}.", f"{key}={least}")
+    new_tokens = policy.generation.max_new_tokens or 0
+    if new_tokens > plan.max_length and not policy.max_total_sequence_length:
+        key = "policy.generation.max_new_tokens"
+        rule = f"It is more than the {plan.max_length} tokens allowed in all."
+        fix = f"policy.max_total_sequence_length={new_tokens}, or {key}={plan.max_length}"
+        yield ConfigIssue(key, new_tokens, rule, fix)
+    budget = policy.sequence_packing.train_mb_tokens
+    multiple = plan.padding.microbatch_multiple
+    if budget and budget < multiple:
+        rule = f"In this layout a microbatch is a multiple of {multiple}."
+        yield issue_with_value(settings, "policy.sequence_packing.train_mb_tokens", rule, multiple)
+    cache = policy.generation.kv_cache_tokens
+    least = memory.least_cache_tokens(plan)
+    if cache and cache < least:
+        yield issue_with_value(settings, "policy.generation.kv_cache_tokens", f"The longest row needs {least}.", least)
     yield from memory.check_fit(plan)
 
 
-def _check_stages_and_experts(settings: Settings, model: Architecture) -> Iterator[ConfigIssue]:
-    def mistake(name: str, rule: str, working: object) -> ConfigIssue:
-        return ConfigIssue(key := f"{MEGATRON}.{name}", settings.at(key), rule, f"{key}={working}")
+def _check_fp8_shapes(model: Architecture, tp: int, recipe: str) -> Iterator[ConfigIssue]:
+    sides = [model.hidden_size, model.qkv_size // tp, model.heads * model.head_size // tp, model.mlp_size // tp]
+    if model.experts:
+        sides += [model.experts.size, model.experts.shared_size // tp]
+    block = FP8_BLOCKS[recipe]
+    if unaligned := [side for side in sides if side % block]:
+        key = f"{MEGATRON}.fp8_cfg"
+        rule = f"It needs multiples of {block}, and at TP {tp} a weight has a side of {unaligned[0]}."
+        yield ConfigIssue(f"{key}.fp8_recipe", recipe, rule, f"a lower TP, or {key}.enabled=false")
 
-    layout, experts = layout_of(settings), model.experts.count if model.experts else 0
+
+def _check_stages_and_experts(settings: Settings, model: Architecture) -> Iterator[ConfigIssue]:
+    def issue(name: str, rule: str, working: object) -> ConfigIssue:
+        return issue_with_value(settings, f"{MEGATRON}.{name}", rule, working)
+
+    layout = layout_of(settings)
+    experts = model.experts.count if model.experts else 0
     if layout.pp > model.layers:
-        yield mistake("pipeline_model_parallel_size", f"The model has {model.layers} layers.", model.layers)
+        yield issue("pipeline_model_parallel_size", f"The model has {model.layers} layers.", model.layers)
     if not experts and layout.ep > 1:
-        yield mistake("expert_model_parallel_size", "The model has no experts.", 1)
+        yield issue("expert_model_parallel_size", "The model has no experts.", 1)
     if experts % layout.ep:
         working = next(size for size in range(layout.ep, 0, -1) if experts % size == 0)
-        yield mistake("expert_model_parallel_size", f"It must divide the model's {experts} experts.", working)
+        yield issue("expert_model_parallel_size", f"It must divide the model's {experts} experts.", working)
     if experts and layout.tp > 1 and not layout.sp:
-        yield mistake("sequence_parallel", "A model with experts needs it under TP.", "true")
+        yield issue("sequence_parallel", "A model with experts needs it under TP.", "true")
     if experts and settings.policy.megatron_cfg.fp8_cfg.enabled and not settings.policy.kernels.grouped_gemm:
-        yield mistake("fp8_cfg.enabled", "Experts in FP8 need policy.kernels.grouped_gemm.", "false")
+        yield issue("fp8_cfg.enabled", "Experts in FP8 need policy.kernels.grouped_gemm.", "false")
     for key, off in ROUTER_SETTINGS.items():
         if settings.at(key) and not experts:
-            yield ConfigIssue(key, settings.at(key), "The model has no experts.", f"{key}={off}")
+            yield issue_with_value(settings, key, "The model has no experts.", off)
 
 
 def _tp_rule(model: Architecture, tp: int) -> str | None:
     counts = {"attention heads": model.heads, "MLP units": model.mlp_size, "QKV rows": model.qkv_size}
-    for name, count in (counts | {"shared experts' units": model.experts.shared_size if model.experts else 0}).items():
+    if model.experts:
+        counts["shared experts' units"] = model.experts.shared_size
+    for name, count in counts.items():
         if count % tp:
             return f"It must divide the model's {count} {name}."
     if model.kv_heads % tp and tp % model.kv_heads:

@@ -1,11 +1,11 @@
-"""Mistakes that show in the settings alone."""
+"""Checks that need only the settings, and the reward functions and tools that they name."""
 
 from collections.abc import Iterator
 
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.data.checks import peek_columns
 from nemo_rl_lite.errors import ConfigIssue, UserError
-from nemo_rl_lite.planning.layout import Layout, round_up
+from nemo_rl_lite.planning.layout import Layout, Padding, round_up
 from nemo_rl_lite.preflight.unused_settings import check_unused
 from nemo_rl_lite.rewards import functions, tools
 
@@ -14,46 +14,70 @@ MEGATRON = "policy.megatron_cfg"
 
 def layout_of(settings: Settings, world_size: int = 0) -> Layout:
     megatron = settings.policy.megatron_cfg
-    tp, cp = megatron.tensor_model_parallel_size, megatron.context_parallel_size
-    pp, ep = megatron.pipeline_model_parallel_size, megatron.expert_model_parallel_size
-    return Layout(tp, cp, max(1, world_size // (tp * cp * pp)), megatron.sequence_parallel and tp > 1, pp, ep)
+    tp = megatron.tensor_model_parallel_size
+    cp = megatron.context_parallel_size
+    pp = megatron.pipeline_model_parallel_size
+    dp = max(1, world_size // (tp * cp * pp))
+    sp = megatron.sequence_parallel and tp > 1
+    return Layout(tp, cp, dp, sp, pp, megatron.expert_model_parallel_size)
+
+
+def padding_of(settings: Settings, layout: Layout) -> Padding:
+    fp8 = settings.policy.megatron_cfg.fp8_cfg
+    recipe = fp8.fp8_recipe if fp8.enabled else None
+    return Padding.resolve(layout, settings.policy.make_sequence_length_divisible_by, recipe)
+
+
+def issue_with_value(settings: Settings, key: str, rule: str, working: object) -> ConfigIssue:
+    """Returns an issue whose fix is to set the key to `working`."""
+    return ConfigIssue(key, settings.at(key), rule, f"{key}={working}")
 
 
 def check_settings(settings: Settings) -> Iterator[ConfigIssue]:
     yield from check_unused(settings)
-    policy, megatron, layout = settings.policy, settings.policy.megatron_cfg, layout_of(settings)
-
-    def mistake(key: str, rule: str, working: object) -> ConfigIssue:
-        return ConfigIssue(key, settings.at(key), rule, f"{key}={working}")
-
-    if (divisor := policy.make_sequence_length_divisible_by) and divisor % layout.least_divisor:
-        rule = f"It must be a multiple of {layout.least_divisor} = {layout.divisor_derivation}."
-        working = f"{round_up(divisor, layout.least_divisor)}, or leave it unset"
-        yield mistake("policy.make_sequence_length_divisible_by", rule, working)
-    if megatron.optimizer.min_lr > megatron.optimizer.lr:
-        yield mistake(f"{MEGATRON}.optimizer.min_lr", f"It is above the peak rate, {megatron.optimizer.lr}.", 0)
-    overlap = megatron.distributed_data_parallel_config
-    if overlap.overlap_param_gather and not overlap.overlap_grad_reduce:
-        key = f"{MEGATRON}.distributed_data_parallel_config.overlap_grad_reduce"
-        yield mistake(key, "overlap_param_gather needs it.", "true")
-    rollout = settings.rollout
-    if rollout:
-        env = settings.env
-        samples = rollout.samples_per_step
-        if policy.train_global_batch_size and samples % policy.train_global_batch_size:
-            prompts = rollout.num_prompts_per_step
-            rule = f"It must divide a step's {samples} samples ({prompts} prompts x their generations)."
-            yield mistake("policy.train_global_batch_size", rule, samples)
-        if env.reward_weights is not None and len(env.reward_weights) != len(env.rewards):
-            yield mistake("env.reward_weights", f"There are {len(env.rewards)} rewards.", [1] * len(env.rewards))
-        if env.tools and rollout.max_rollout_turns == 1:
-            rule = "With one turn the model would never see a tool's result."
-            yield mistake(f"{settings.algorithm}.max_rollout_turns", rule, 3)
+    yield from _check_training(settings)
+    yield from _check_rollouts(settings)
     yield from settings.algorithm_class.check_settings(settings)
 
 
+def _check_training(settings: Settings) -> Iterator[ConfigIssue]:
+    megatron = settings.policy.megatron_cfg
+    layout = layout_of(settings)
+    divisor = settings.policy.make_sequence_length_divisible_by
+    if divisor and divisor % layout.least_divisor:
+        rule = f"It must be a multiple of {layout.least_divisor} = {layout.divisor_derivation}."
+        working = f"{round_up(divisor, layout.least_divisor)}, or leave it unset"
+        yield issue_with_value(settings, "policy.make_sequence_length_divisible_by", rule, working)
+    if megatron.optimizer.min_lr > megatron.optimizer.lr:
+        rule = f"It is above the peak rate, {megatron.optimizer.lr}."
+        yield issue_with_value(settings, f"{MEGATRON}.optimizer.min_lr", rule, 0)
+    ddp = megatron.distributed_data_parallel_config
+    if ddp.overlap_param_gather and not ddp.overlap_grad_reduce:
+        key = f"{MEGATRON}.distributed_data_parallel_config.overlap_grad_reduce"
+        yield issue_with_value(settings, key, "overlap_param_gather needs it.", "true")
+
+
+def _check_rollouts(settings: Settings) -> Iterator[ConfigIssue]:
+    rollout = settings.rollout
+    if not rollout:
+        return
+    env = settings.env
+    samples = rollout.samples_per_step
+    batch_size = settings.policy.train_global_batch_size
+    if batch_size and samples % batch_size:
+        prompts = rollout.num_prompts_per_step
+        rule = f"It must divide a step's {samples} samples ({prompts} prompts x their generations)."
+        yield issue_with_value(settings, "policy.train_global_batch_size", rule, samples)
+    if env.reward_weights is not None and len(env.reward_weights) != len(env.rewards):
+        rule = f"There are {len(env.rewards)} rewards."
+        yield issue_with_value(settings, "env.reward_weights", rule, [1] * len(env.rewards))
+    if env.tools and rollout.max_rollout_turns == 1:
+        rule = "With one turn the model would never see a tool's result."
+        yield issue_with_value(settings, f"{settings.algorithm}.max_rollout_turns", rule, 3)
+
+
 def check_functions(settings: Settings) -> Iterator[ConfigIssue]:
-    """Imports each reward, and holds its arguments against the data's columns."""
+    """Imports each reward function and tool, and checks the rewards' arguments against the data's columns."""
     if not settings.rollout:
         return
     columns = peek_columns(settings)

@@ -14,22 +14,32 @@ from nemo_rl_lite.errors import ConfigIssue
 
 def parse_settings(given: Mapping[str, Any]) -> tuple[Settings, list[ConfigIssue]]:
     """A wrong value gives way to its default, so that the other checks can still run."""
-    given, fields = copy.deepcopy(dict(given)), leaves()
-    mistakes: dict[str, ConfigIssue] = {}
-    if isinstance(data := given.get("data"), dict):
+    given = copy.deepcopy(dict(given))
+    issues: dict[str, ConfigIssue] = {}
+    data = given.get("data")
+    if isinstance(data, dict):
         data |= {role: as_one_source(data[role]) for role in ("train", "validation") if role in data}
     while True:
         try:
-            return Settings.model_validate(given), list(mistakes.values())
+            return Settings.model_validate(given), list(issues.values())
         except ValidationError as error:
             for problem in error.errors():
-                path = [str(part) for part in problem["loc"]]
-                # Beyond a setting's own name come list indices and the members of a union.
-                depth = next((n for n in range(len(path)) if ".".join(path[:n]) in fields), len(path))
-                if (key := ".".join(path[:depth])) not in mistakes:
-                    value = _pop(given, problem["loc"][:depth])
-                    unknown = problem["type"] in ("extra_forbidden", "invalid_key")
-                    mistakes[key] = _unknown(key, value) if unknown else _invalid(key, value, problem)
+                path = _path_of_setting(problem["loc"])
+                key = ".".join(map(str, path))
+                if key in issues:
+                    continue
+                value = _pop(given, path)
+                is_unknown = problem["type"] in ("extra_forbidden", "invalid_key")
+                issues[key] = _unknown(key, value) if is_unknown else _invalid(key, value, problem)
+
+
+def _path_of_setting(location: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Cuts off what Pydantic adds after a setting's own name: list indices and the members of a union."""
+    fields = leaves()
+    for depth in range(len(location)):
+        if ".".join(map(str, location[:depth])) in fields:
+            return location[:depth]
+    return location
 
 
 def _pop(nested: dict[Any, Any], path: tuple[Any, ...]) -> Any:
@@ -46,7 +56,8 @@ def _unknown(key: str, value: Any) -> ConfigIssue:
 
 
 def nearest_key(key: str) -> str:
-    keys, (section, _, name) = list(leaves()), key.rpartition(".")
+    keys = list(leaves())
+    section, _, name = key.rpartition(".")
     siblings = {other.rpartition(".")[2]: other for other in keys if other.rpartition(".")[0] == section}
     if namesakes := [other for other in keys if other.rpartition(".")[2] == name]:
         return get_close_matches(key, namesakes, 1, 0)[0]
@@ -56,12 +67,17 @@ def nearest_key(key: str) -> str:
 
 
 def _invalid(key: str, value: Any, problem: Mapping[str, Any]) -> ConfigIssue:
-    if (field := leaves().get(key)) is None:
+    field = leaves().get(key)
+    if field is None:
         example = next(other for other in leaves() if other.startswith(f"{key}."))
         return ConfigIssue(key, value, "This is a group of settings.", f"set one of them, such as {example}.")
     limits = problem.get("ctx", {})
     working = limits.get("ge", limits.get("le")) if field.default is None else field.default
     if choices := get_close_matches(str(value), limits.get("expected", "").split("'")[1::2], 1):
         working = choices[0]
-    typed = "null" if working is None else str(working).lower() if isinstance(working, bool) else working
-    return ConfigIssue(key, value, f"{problem['msg'].replace('Input should', 'It must')}.", f"{key}={typed}")
+    if working is None:
+        working = "null"
+    elif isinstance(working, bool):
+        working = str(working).lower()
+    rule = problem["msg"].replace("Input should", "It must") + "."
+    return ConfigIssue(key, value, rule, f"{key}={working}")

@@ -10,10 +10,10 @@ import pytest
 
 from nemo_rl_lite.config.policy import KernelsConfig
 from nemo_rl_lite.config.settings import leaves
-from nemo_rl_lite.doctor import command, examiner
-from nemo_rl_lite.doctor.checks import ALONE, TOGETHER
+from nemo_rl_lite.doctor import command, runner
+from nemo_rl_lite.doctor.checks import INTEGRATION_CHECKS, KERNEL_CHECKS
+from nemo_rl_lite.doctor.measurement import Measurement
 from nemo_rl_lite.doctor.processes import Processes
-from nemo_rl_lite.doctor.trial import Measurement
 from nemo_rl_lite.driver.tracking.summary import _kernels
 from nemo_rl_lite.errors import RunError, WorkerError
 from nemo_rl_lite.preflight import hardware
@@ -28,14 +28,14 @@ def states(output):
 
 def test_it_has_a_line_for_each_check_and_says_which_it_could_not_make():
     found = states(finished([sys.executable, ROOT / "train.py", "doctor"]).stdout)
-    for check in ALONE + TOGETHER:
+    for check in KERNEL_CHECKS + INTEGRATION_CHECKS:
         can_run = check.needs == "nothing" or (hardware.local_gpus() and check.needs == "a GPU")
         assert found[check.name] == "ok" or (found[check.name] == "not checked" and not can_run), check.name
     assert found["The install"] == "ok"
 
 
 def test_every_kernel_has_a_check_and_every_check_names_a_real_setting():
-    keys = {check.off.partition("=")[0] for check in ALONE + TOGETHER if check.off}
+    keys = {check.off.partition("=")[0] for check in KERNEL_CHECKS + INTEGRATION_CHECKS if check.off}
     assert {f"policy.kernels.{name}" for name in KernelsConfig.model_fields} <= keys <= leaves().keys()
 
 
@@ -57,10 +57,10 @@ def test_a_wrong_result_fails_and_names_its_setting_and_later_checks_go_on_witho
     def plan(_, model, *settings):
         return {"policy.kernels.paged_attention": True} | {key: one[key] for one in settings for key in one}
 
-    monkeypatch.setattr(examiner.Examiner, "_plan", plan)
-    monkeypatch.setattr(examiner.Examiner, "_measure", measure)
-    checker, report = examiner.Examiner(tmp_path, {}), command._Report()
-    for checks in (ALONE, [check for check in TOGETHER if check.kind == "compare"]):
+    monkeypatch.setattr(runner.CheckRunner, "_plan", plan)
+    monkeypatch.setattr(runner.CheckRunner, "_measure", measure)
+    checker, report = runner.CheckRunner(tmp_path, {}), command._Report()
+    for checks in (KERNEL_CHECKS, [check for check in INTEGRATION_CHECKS if check.kind == "compare"]):
         command._run(checks, checker, {}, report)
     with pytest.raises(RunError, match="1 failed, 1 not checked"):
         report.close(1)
@@ -74,7 +74,7 @@ def test_a_process_that_dies_is_a_failure_of_its_check_alone(tmp_path):
     with Processes([{}], tmp_path / "log") as processes, pytest.raises(WorkerError) as raised:
         processes.run(sys.exit, [(1,)])
     result.set_exception(raised.value)
-    assert examiner._verdict(ALONE[0], {"qwen3": result}).summary == "with qwen3: Its process died."
+    assert runner._judge(KERNEL_CHECKS[0], {"qwen3": result}).summary == "with qwen3: Its process died."
 
 
 def test_without_a_c_compiler_a_gpu_s_plan_does_without_triton_and_says_so(model, monkeypatch):

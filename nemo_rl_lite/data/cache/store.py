@@ -46,6 +46,7 @@ class LegacyKey(NamedTuple):
 
 class Cache:
     """The cache folder, which holds tokenizers and tokenised sources."""
+
     def __init__(self, settings: DataConfig) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nemo_rl_lite")
         self.folder = Path(settings.cache_dir or default).expanduser().absolute() / f"v{VERSION}"

@@ -17,6 +17,7 @@ _NEXT_MESSAGE = "<|start|>assistant"
 
 class Insertion(NamedTuple):
     """A conversation's text after reasoning has been inserted."""
+
     text: str
     start: int
     """Where the reply's trained text starts."""

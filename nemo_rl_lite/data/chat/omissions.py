@@ -27,12 +27,14 @@ type MessagePart = Literal["content", "reasoning", "calls", "tools"]
 
 class Omission(NamedTuple):
     """A part of a turn that the template does not render."""
+
     part: MessagePart
     turn: int
 
 
 class OmissionChecker:
     """Checks conversations against one chat template."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self._known: dict[Any, list[Omission] | None] = {}
@@ -92,7 +94,7 @@ class OmissionChecker:
         for index, turn in enumerate(turns):
             _, has_text, has_inline_reasoning, keys, call_count = _structure(turn)
             # Ids and names stay, as templates match results to calls by them.
-            message = turn.message | {"content": new_word("content", index) if has_text else ""}
+            message: Message = turn.message | {"content": new_word("content", index) if has_text else ""}
             if has_inline_reasoning:
                 message["content"] = f"{THINK}\n{new_word('reasoning', index)}\n{END_THINK}\n\n{message['content']}"
             if reasoning_keys := set(keys).intersection(REASONING_KEYS):

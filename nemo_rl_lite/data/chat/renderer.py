@@ -18,6 +18,7 @@ type Spans = list[tuple[int, int]]
 
 class ConversationRenderer:
     """Applies a chat template, and makes up for what it leaves out where there is an equivalent."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self.checker = OmissionChecker(template)

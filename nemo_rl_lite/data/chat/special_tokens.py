@@ -22,6 +22,7 @@ def any_of(tokens: Collection[str]) -> str:
 
 class TokenEscaper:
     """Finds and escapes the text of a set of tokens."""
+
     def __init__(self, tokens: Collection[str]) -> None:
         self._tokens = [token for token in tokens if len(token.strip()) > 1]
         self._pattern = re.compile(any_of(self._tokens))

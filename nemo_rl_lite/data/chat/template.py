@@ -46,6 +46,7 @@ def probe_tool(name: str) -> dict[str, Any]:
 
 class ChatTemplate:
     """A Jinja chat template. Its properties are found by rendering probes, each when it is first needed."""
+
     def __init__(
         self,
         texts: dict[str, str],

@@ -12,6 +12,7 @@ TOOL_ROLES = ("tool", "ipython")
 @dataclass(slots=True)
 class Turn:
     """One message of a conversation that is being rendered."""
+
     message: Message
     number: int
     """Its place in the row, from 1, for messages to the user."""

@@ -14,8 +14,6 @@ from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies.reasoning import open_tag
 
-
-
 # In order of precedence: the column that holds the prompt, and the one that holds its reply.
 _REPLY_OF = {
     "messages": None,

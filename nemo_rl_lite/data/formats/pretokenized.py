@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-
 from nemo_rl_lite.data.formats.columns import Columns, as_structure
 from nemo_rl_lite.data.row import Row
 from nemo_rl_lite.errors import UserError

@@ -77,7 +77,9 @@ def _field(name: str, columns: Columns) -> str:
     if not column:
         if columns.has(name):
             return ""
-        raise UserError(f"The prompt file has {{{name}}}, and the row has only {list(columns.values)!r:.300}. {_BRACES}")
+        raise UserError(
+            f"The prompt file has {{{name}}}, and the row has only {list(columns.values)!r:.300}. {_BRACES}"
+        )
     value = columns.take(column)
     items = parse_literal(value) if columns.file_type == "csv" and isinstance(value, str) else value
     if isinstance(items, list):

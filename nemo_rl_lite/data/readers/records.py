@@ -14,6 +14,7 @@ _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 class Record(NamedTuple):
     """One row as a file holds it, before its format is detected."""
+
     place: str
     """The file and line, for messages."""
     values: dict[str, Any]

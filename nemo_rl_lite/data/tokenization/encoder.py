@@ -1,7 +1,7 @@
 """Encodes one row: as a sample with a loss mask, or as a prompt to sample from."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from itertools import takewhile
 from typing import Any
 
@@ -22,7 +22,7 @@ _SPARE_TOKENS = 1000
 
 
 class Encoder:
-    """Encodes rows, and adds to each row's notes what it did. A row with nothing to train or no prompt gives no tokens."""
+    """Encodes rows, and notes on each what it did. A row with nothing to train or no prompt gives no tokens."""
 
     def __init__(
         self,

@@ -34,6 +34,7 @@ _LOOKS_LIKE_A_TAG = re.compile(r"<.*>|\[.*\]")
 
 class Tokenizer:
     """A tokenizer and its chat template, opened from their cache entry."""
+
     def __init__(self, folder: Path, metadata: dict[str, Any], template_name: str = "the tokenizer's") -> None:
         self._folder = folder
         self._metadata = metadata

@@ -15,7 +15,7 @@ import numpy as np
 
 from nemo_rl_lite.config.settings import nested
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
-from nemo_rl_lite.doctor import trial
+from nemo_rl_lite.doctor import measurement
 from nemo_rl_lite.doctor.checks import KERNELS, PLAIN, WITH_EXPERTS, Check
 from nemo_rl_lite.doctor.models import MAX_LENGTH, VOCAB
 from nemo_rl_lite.doctor.processes import LocalWorkers
@@ -28,37 +28,47 @@ TOKENIZER = cast(Tokenizer, SimpleNamespace(vocab_size=VOCAB))
 """The checks give token ids, and ask nothing else of it."""
 BYTES_FOR_A_RUN = 4 * 2**30
 """On a GPU: two ranks, most of it CUDA's own."""
-WORDS = {"logprobs": "log-probs", "gradients": "gradients", "sampler": "sampler", "tokens": "tokens"}
+LABELS = {"logprobs": "log-probs", "gradients": "gradients", "sampler": "sampler", "tokens": "tokens"}
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
+    """The outcome of one check: a summary for its line, and for a failure the error in full."""
+
     passed: bool
     summary: str
     details: str = ""
 
 
-class Examiner:
+class CheckRunner:
+    """Runs checks on threads, as many at once as the cores and the GPUs' memory allow."""
+
     def __init__(self, scratch: Path, gpus: Mapping[str, int]) -> None:
         """`scratch` holds the models, and `gpus` gives each one's memory."""
-        self.scratch, self.gpus = scratch, list(gpus)
+        self.scratch = scratch
+        self.gpus = list(gpus)
         self.broken: set[str] = set()
         """Kernels that have failed, which later checks leave off."""
         at_once = min([len(os.sched_getaffinity(0)), *(memory // BYTES_FOR_A_RUN for memory in gpus.values())])
-        self._room = threading.Semaphore(max(1, at_once))
-        self._plain: dict[tuple[str, str], Future[trial.Measurement]] = {}
+        self._slots = threading.Semaphore(max(1, at_once))
+        self._plain: dict[tuple[str, str], Future[measurement.Measurement]] = {}
 
-    def verdicts(self, checks: Sequence[Check]) -> Iterator[Verdict]:
-        """In order, each as soon as it is known."""
+    def results(self, checks: Sequence[Check]) -> Iterator[CheckResult]:
+        """Yields the results in order, each as soon as it is known."""
         with ThreadPoolExecutor(1 + 2 * sum(len(check.models) for check in checks)) as threads:
             running = []
             for check in checks:
-                for model in check.models if check.kind != "resume" else ():
-                    if (key := (model, str(check.for_both))) not in self._plain:
-                        self._plain[key] = threads.submit(self._measure, self._plan(model, PLAIN, check.for_both))
+                if check.kind != "resume":
+                    self._start_plain_runs(check, threads)
                 running.append({model: threads.submit(self._differences, check, model) for model in check.models})
-            for check, results in zip(checks, running, strict=True):
-                yield _verdict(check, results)
+            for check, by_model in zip(checks, running, strict=True):
+                yield _judge(check, by_model)
+
+    def _start_plain_runs(self, check: Check, threads: ThreadPoolExecutor) -> None:
+        for model in check.models:
+            key = (model, str(check.for_both))
+            if key not in self._plain:
+                self._plain[key] = threads.submit(self._measure, self._plan(model, PLAIN, check.for_both))
 
     def _differences(self, check: Check, model: str) -> dict[str, float]:
         kernels = {f"{KERNELS}.{name}": False for name in self.broken}
@@ -67,25 +77,25 @@ class Examiner:
         plan = self._plan(model, kernels, check.for_both, check.settings, {"cluster.gpus_per_node": check.ranks})
         if check.kind == "resume":
             with self._policy(plan) as (policy, _):
-                return trial.resume_differences(policy, Path(tempfile.mkdtemp(dir=self.scratch), "checkpoint"))
+                return measurement.resume_differences(policy, Path(tempfile.mkdtemp(dir=self.scratch), "checkpoint"))
         plain = self._plain[model, str(check.for_both)]
         if check.kind == "ray":
             with (
-                self._room,
+                self._slots,
                 on_ray(plan, self.scratch) as start_workers,
                 start_workers(Path(plan.model_name)) as workers,
             ):
-                logprobs = trial.batch_logprobs(Policy(plan, workers, TOKENIZER))
+                logprobs = measurement.batch_logprobs(Policy(plan, workers, TOKENIZER))
             return {"logprobs": float(np.abs(logprobs - plain.result().logprobs).mean())}
         return self._measure(plan).differences(plain.result())
 
-    def _measure(self, plan: Plan) -> trial.Measurement:
+    def _measure(self, plan: Plan) -> measurement.Measurement:
         with self._policy(plan) as (policy, workers):
-            return trial.measure(policy, workers)
+            return measurement.measure(policy, workers)
 
     @contextmanager
     def _policy(self, plan: Plan) -> Iterator[tuple[Policy, LocalWorkers]]:
-        with self._room, LocalWorkers(plan, self.gpus, self.scratch) as workers:
+        with self._slots, LocalWorkers(plan, self.gpus, self.scratch) as workers:
             yield Policy(plan, workers, TOKENIZER), workers
 
     def _plan(self, model: str, *settings: Mapping[str, Any]) -> Plan:
@@ -106,15 +116,17 @@ class Examiner:
         return make_plan(nested(dotted), with_data=False)
 
 
-def _verdict(check: Check, results: Mapping[str, Future[dict[str, float]]]) -> Verdict:
-    limits, worst = asdict(check.limits), dict[str, float]()
+def _judge(check: Check, results: Mapping[str, Future[dict[str, float]]]) -> CheckResult:
+    limits = asdict(check.limits)
+    worst: dict[str, float] = {}
     for model, result in results.items():
         if error := result.exception():
             last_line = next((line for line in reversed(str(error).splitlines()) if line.strip()), repr(error))
-            return Verdict(False, f"with {model}: {last_line[:200]}", str(error))
+            return CheckResult(False, f"with {model}: {last_line[:200]}", str(error))
         for name, difference in result.result().items():
             if not difference <= limits[name]:  # a NaN too
-                return Verdict(False, f"with {model}: {WORDS[name]} off by {difference:.2g}, limit {limits[name]:g}")
+                summary = f"with {model}: {LABELS[name]} off by {difference:.2g}, limit {limits[name]:g}"
+                return CheckResult(False, summary)
             if name != "tokens" or limits[name] < 1:
                 worst[name] = max(difference, worst.get(name, 0))
-    return Verdict(True, ", ".join(f"{WORDS[name]} {difference:.2g}" for name, difference in worst.items()))
+    return CheckResult(True, ", ".join(f"{LABELS[name]} {difference:.2g}" for name, difference in worst.items()))

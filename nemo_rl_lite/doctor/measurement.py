@@ -13,12 +13,17 @@ from nemo_rl_lite.protocol.losses import NegativeLogLikelihood
 from nemo_rl_lite.protocol.types import Request, Routing, Sample, StopCriteria
 
 NLL = NegativeLogLikelihood()
-PROMPT_TOKENS, GROUP_SIZE, NEW_TOKENS = (1, 37, 600), 4, 20
-"""An empty shared part, a short one and one that is split; and more steps than one burst has."""
+PROMPT_TOKENS = (1, 37, 600)
+"""These give an empty shared prefix, a short one, and one that is split."""
+GROUP_SIZE = 4
+NEW_TOKENS = 20
+"""More than the decode steps between two synchronisations with the host."""
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """What one policy computes for the fixed inputs."""
+
     logprobs: np.ndarray
     gradients: list[dict[str, np.ndarray]]
     """Of rows on their own, and of groups that share a prompt. They take different kernels."""
@@ -26,12 +31,13 @@ class Measurement:
     sampler_error: float
 
     def differences(self, plain: "Measurement") -> dict[str, float]:
-        """Named as `Limits` are."""
-        errors = [
-            np.linalg.norm(ours[name] - expected) / max(float(np.linalg.norm(expected)), _least_norm(theirs))
-            for ours, theirs in zip(self.gradients, plain.gradients, strict=True)
-            for name, expected in theirs.items()
-        ]
+        """Returns the differences from a plain run, under the names of the fields of `Limits`."""
+        errors = []
+        for ours, theirs in zip(self.gradients, plain.gradients, strict=True):
+            least_norm = _least_norm(theirs)
+            for name, expected in theirs.items():
+                scale = max(float(np.linalg.norm(expected)), least_norm)
+                errors.append(np.linalg.norm(ours[name] - expected) / scale)
         return {
             "logprobs": float(np.abs(self.logprobs - plain.logprobs).mean()),
             "gradients": float(np.max(errors)),
@@ -55,7 +61,7 @@ def measure(policy: Policy, workers: LocalWorkers) -> Measurement:
 
 
 def resume_differences(policy: Policy, folder: Path) -> dict[str, float]:
-    """Between an unbroken run and one that goes back to its checkpoint."""
+    """Returns the differences between an unbroken run and one that goes back to its checkpoint."""
     samples, _ = batches(policy)
 
     def step() -> np.ndarray:
@@ -67,7 +73,9 @@ def resume_differences(policy: Policy, folder: Path) -> dict[str, float]:
     unbroken = step()
     policy.load(folder)
     loaded = batch_logprobs(policy)
-    return {"logprobs": float(np.max([np.abs(loaded - at_the_save).mean(), np.abs(step() - unbroken).mean()]))}
+    resumed = step()
+    errors = [np.abs(loaded - at_the_save).mean(), np.abs(resumed - unbroken).mean()]
+    return {"logprobs": float(np.max(errors))}
 
 
 def batch_logprobs(policy: Policy) -> np.ndarray:
@@ -76,7 +84,8 @@ def batch_logprobs(policy: Policy) -> np.ndarray:
 
 def batches(policy: Policy) -> tuple[list[Sample], list[Sample]]:
     """Rows on their own, and groups. Their experts are given, or else rounding would send some tokens to others."""
-    random, experts = np.random.default_rng(0), policy.plan.model.experts
+    random = np.random.default_rng(0)
+    experts = policy.plan.model.experts
 
     def routes(tokens: int) -> np.ndarray:
         assert experts
@@ -84,7 +93,8 @@ def batches(policy: Policy) -> tuple[list[Sample], list[Sample]]:
         return random.random((tokens, len(experts.layers), experts.count - 1)).argsort(2)[..., : experts.top_k]
 
     def group(number: int | None, prompt_length: int, lengths: tuple[int, ...]) -> list[Sample]:
-        prompt, samples = random.integers(VOCAB, size=prompt_length), []
+        prompt = random.integers(VOCAB, size=prompt_length)
+        samples = []
         of_prompt = routes(prompt_length - 1) if experts else None
         for length in lengths:
             tokens = np.r_[prompt, random.integers(VOCAB, size=length)]
@@ -97,13 +107,16 @@ def batches(policy: Policy) -> tuple[list[Sample], list[Sample]]:
 
 def _sample(policy: Policy, seed: int) -> tuple[list[Sample], np.ndarray]:
     """The samples, and the sampler's log-probs of them."""
-    random, requests = np.random.default_rng(seed), []
+    random = np.random.default_rng(seed)
+    requests = []
     for group, length in enumerate(PROMPT_TOKENS):
         prompt = random.integers(VOCAB, size=length)
         requests += [Request(group, prompt, NEW_TOKENS, int(random.integers(2**63))) for _ in range(GROUP_SIZE)]
-    completions, samples = policy.sample(requests, StopCriteria()), []
+    completions = policy.sample(requests, StopCriteria())
+    samples = []
     for request, completion in zip(requests, completions, strict=True):
-        tokens, length = np.r_[request.prompt, completion.tokens], len(request.prompt)
+        tokens = np.r_[request.prompt, completion.tokens]
+        length = len(request.prompt)
         samples.append(Sample(tokens, np.arange(len(tokens)) >= length, request.group, length, {}, completion.routing))
     return samples, np.concatenate([completion.logprobs for completion in completions])
 
