@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from nemo_rl_lite.config.settings import Settings
 
+ONE_ROW = {"question": "Half of 18?", "answer": "9"}
 # Like Qwen3's, it drops the reasoning of turns before the last question. Unlike it, it writes BOS.
 TAGGED_TEMPLATE = """\
 {{- bos_token }}
@@ -34,7 +35,8 @@ def save_model(folder, template=TEMPLATE, text=TEXT, tokens=("<|im_start|>", "<|
     from transformers import PreTrainedTokenizerFast
 
     backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         special_tokens=["<s>", "</s>", *tokens],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
@@ -51,14 +53,17 @@ def save_model(folder, template=TEMPLATE, text=TEXT, tokens=("<|im_start|>", "<|
 
 
 def settings_for(path, algorithm="sft", tokenizer=None, data=None, top=None, **train):
-    paths = [str(each) for each in path] if isinstance(path, list) else path and str(path)
+    paths = path and str(path)
+    if isinstance(path, list):
+        paths = [str(each) for each in path]
     top = {"policy": {"tokenizer": tokenizer or {}}} | (top or {})
     return Settings(algorithm=algorithm, data={"train": {"data_path": paths, **train}, **(data or {})}, **top)
 
 
 def plan_for(path, model, max_length=4096, vocab_size=5000, **options):
     """The parts of a Plan that the data depends on."""
-    settings, shape = settings_for(path, **options), SimpleNamespace(vocab_size=vocab_size)
+    settings = settings_for(path, **options)
+    shape = SimpleNamespace(vocab_size=vocab_size)
     return SimpleNamespace(settings=settings, model_name=str(model), max_length=max_length, model=shape)
 
 
@@ -84,6 +89,10 @@ def call(name, arguments, identity="call00001"):
     return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def result(name, content, identity="call00001"):
+    return {"role": "tool", "name": name, "tool_call_id": identity, "content": content}
+
+
 def tool(name, parameter):
     properties = {parameter: {"type": "string", "description": "What to look up"}}
     parameters = {"type": "object", "properties": properties, "required": [parameter]}
@@ -97,6 +106,18 @@ def preview(rows):
 
 def text_of(prepared, index=0):
     return prepared.tokenizer.decode([prepared.train.sample(index).tokens], False)[0]
+
+
+def prompt_of(prepared, index=0):
+    return prepared.tokenizer.decode([prepared.train.prompt(index).tokens], False)[0]
+
+
+def prompts(rows):
+    return [rows.prompt(index).content for index in range(len(rows))]
+
+
+def notes_of(prepared):
+    return "\n".join(prepared.reports["train"][0].lines(are_warnings=False))
 
 
 def runs(decode, tokens, mask):

@@ -65,7 +65,8 @@ FILE = "data/a.jsonl"
 )
 def test_each_mistake_names_its_key(path, options, key, cause):
     [mistake] = check_data(settings_for(path, **options))
-    assert mistake.key == key and cause in mistake.rule
+    assert mistake.key == key
+    assert cause in mistake.rule
 
 
 def test_all_mistakes_come_at_once():

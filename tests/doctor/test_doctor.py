@@ -59,7 +59,8 @@ def test_a_wrong_result_fails_and_names_its_setting_and_later_checks_go_on_witho
 
     monkeypatch.setattr(runner.CheckRunner, "_plan", plan)
     monkeypatch.setattr(runner.CheckRunner, "_measure", measure)
-    checker, report = runner.CheckRunner(tmp_path, {}), command._Report()
+    checker = runner.CheckRunner(tmp_path, {})
+    report = command._Report()
     for checks in (KERNEL_CHECKS, [check for check in INTEGRATION_CHECKS if check.kind == "compare"]):
         command._run(checks, checker, {}, report)
     with pytest.raises(RunError, match="1 failed, 1 not checked"):
@@ -84,5 +85,6 @@ def test_without_a_c_compiler_a_gpu_s_plan_does_without_triton_and_says_so(model
     assert plan_for(model, device="cuda").uses_graphs
     monkeypatch.setenv("CC", "no-such-compiler")
     plan = plan_for(model, device="cuda")
-    assert not plan.uses_graphs and plan.kernels.flash_attention
+    assert not plan.uses_graphs
+    assert plan.kernels.flash_attention
     assert "without fused_layers, fused_head, paged_attention" in _kernels(plan)

@@ -25,8 +25,11 @@ def start_counting(worker):
     worker.held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     # Without this flag the allocator's total misses what gloo's threads free, and grows with each collective.
     ctypes.c_bool.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_report_cpu_memory_usage").value = True
-    worker.counter = torch.profiler.profile(profile_memory=True)
-    worker.counter.start()
+    # `torch.profiler.profile` would record every operator as well, which takes longer than running them.
+    config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
+    activities = {torch.profiler.ProfilerActivity.CPU}
+    torch.autograd._prepare_profiler(config, activities)
+    torch.autograd._enable_profiler(config, activities, {torch._C._profiler.RecordScope.USER_SCOPE})
 
 
 def allocations(events):
@@ -40,8 +43,7 @@ def allocations(events):
 def peak(worker):
     if worker.plan.device == "cuda":
         return torch.cuda.max_memory_allocated()
-    worker.counter.stop()
-    events = worker.counter.profiler.kineto_results.experimental_event_tree()
+    events = torch.autograd._disable_profiler().experimental_event_tree()
     first, *rest = sorted(allocations(events))
     return worker.held + max(total for _, total, _ in rest) - (first[1] - first[2])
 

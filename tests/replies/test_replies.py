@@ -16,7 +16,7 @@ from nemo_rl_lite.driver.generation_client import GenerationClient
 from nemo_rl_lite.protocol.types import Completion
 from nemo_rl_lite.replies import Reply, parse
 from tests.data.fixtures import TEMPLATE, assistant, save_model, user, write_jsonl
-from tests.data.test_trl_templates import TEMPLATES
+from tests.data.trl_templates import TEMPLATES
 from tests.jobs import GRPO, REWARDS, Job
 from tests.tiny import save_tiny_model
 

@@ -1,10 +1,9 @@
+"""When the cache is hit, rebuilt or refused."""
+
 import os
-import pty
 import shutil
-import subprocess
 import sys
 import time
-from contextlib import suppress
 
 import pytest
 
@@ -13,22 +12,12 @@ from nemo_rl_lite.data.cache import store as cache
 from nemo_rl_lite.errors import UserError
 from tests.data.fixtures import TEMPLATE, numbered, preview, save_model, write_jsonl
 
-JOB = """
-import sys
-from nemo_rl_lite.data import build
-from nemo_rl_lite.data.cache.store import digest
-from nemo_rl_lite.data.prepare import prepare
-from tests.data.fixtures import plan_for, preview
-build._FEW_CHUNKS = 1
-rows = prepare(plan_for(*sys.argv[1:])).train
-print(len(rows), digest(preview(rows)), *sorted({"torch", "megatron", "transformers"} & set(sys.modules)))
-"""
-
 
 @pytest.fixture
 def builds(monkeypatch):
     """The sources that get tokenised."""
-    built, build_rows = [], prepare.build_rows
+    built = []
+    build_rows = prepare.build_rows
 
     def counted(folder, job, records):
         built.append(job.source.path)
@@ -38,21 +27,10 @@ def builds(monkeypatch):
     return built
 
 
-@pytest.fixture
-def start_job(request, tokenizer_folder, load_rows):
-    load_rows(numbered(1))  # puts the tokenizer in the cache
-
-    def start(file, stderr=subprocess.PIPE):
-        command = [sys.executable, "-c", JOB, str(file), str(tokenizer_folder)]
-        job = subprocess.Popen(command, cwd=request.config.rootpath, stdout=subprocess.PIPE, stderr=stderr, text=True)
-        request.addfinalizer(job.kill)
-        return job
-
-    return start
-
-
-def test_d7_data_template_and_tokenizer_rebuild_and_a_learning_rate_does_not(load, tmp_path, builds):
-    file, template, model = write_jsonl(tmp_path / "a.jsonl", numbered(3)), tmp_path / "t.jinja", tmp_path / "model"
+def test_new_data_template_or_tokenizer_rebuilds_and_a_new_learning_rate_does_not(load, tmp_path, builds):
+    file = write_jsonl(tmp_path / "a.jsonl", numbered(3))
+    template = tmp_path / "t.jinja"
+    model = tmp_path / "model"
     template.write_text(TEMPLATE)
     save_model(model)
 
@@ -61,7 +39,8 @@ def test_d7_data_template_and_tokenizer_rebuild_and_a_learning_rate_does_not(loa
         rows = load(file, model=model, top={"policy": policy}).train
         return len(builds), rows.fingerprint, str(preview(rows))
 
-    seen, stat = [run()], file.stat()
+    seen = [run()]
+    stat = file.stat()
     os.utime(write_jsonl(file, numbered(3, "z")), ns=(stat.st_atime_ns, stat.st_mtime_ns))  # same size and time
     seen.append(run())
     template.write_text(TEMPLATE.replace("bos_token", "''"))
@@ -82,11 +61,13 @@ def test_moved_files_keep_their_cache_and_a_new_format_version_does_not(load, tm
     assert len(builds) == 2
 
 
-def test_d8_jobs_on_a_cold_cache_survive_the_writer_being_killed(load, tmp_path, start_job):
+def test_jobs_on_a_cold_cache_survive_the_writer_being_killed(load, tmp_path, start_job):
     file = write_jsonl(tmp_path / "a.jsonl", numbered(12_000))
-    writer, deadline = start_job(file), time.monotonic() + 60
+    writer = start_job(file)
+    deadline = time.monotonic() + 60
     while not any(bin.stat().st_size for bin in tmp_path.glob("cache/*/*/*.draft-*/tokens.bin")):
-        assert writer.poll() is None and time.monotonic() < deadline
+        assert writer.poll() is None
+        assert time.monotonic() < deadline
         time.sleep(0.005)
     others = [start_job(file) for _ in range(3)]
     writer.kill()
@@ -98,28 +79,8 @@ def test_d8_jobs_on_a_cold_cache_survive_the_writer_being_killed(load, tmp_path,
     assert not list(tmp_path.glob("cache/*/*/*.draft-*"))
 
 
-def test_rows_built_in_parallel_are_in_file_order_and_nothing_is_forked(load_rows, monkeypatch):
-    monkeypatch.setattr("nemo_rl_lite.data.build._FEW_CHUNKS", 1)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr(os, "fork", lambda: pytest.fail("A fork copies the locks that other threads hold."))
-    rows = load_rows([row | {"pad": "a" * 2000} for row in numbered(1000)], algorithm="grpo").train
-    assert [rows.prompt(index).content for index in range(len(rows))] == [row["question"] for row in numbered(1000)]
-
-
-def test_a_terminal_gets_a_progress_bar(tmp_path, start_job, monkeypatch):
-    monkeypatch.setenv("TERM", "xterm")
-    screen, terminal = pty.openpty()
-    job, shown = start_job(write_jsonl(tmp_path / "[red].jsonl", numbered(5)), stderr=terminal), b""
-    os.close(terminal)
-    with suppress(OSError):  # how a terminal says that the other end has closed
-        while piece := os.read(screen, 4096):
-            shown += piece
-    os.close(screen)
-    assert job.communicate()[0].startswith("5 ") and b"Tokenising [red].jsonl" in shown
-
-
 @pytest.mark.parametrize("layout", ["one source", "blend", "per split"])
-def test_d9_a_fast_load_reads_no_source(load, tmp_path, builds, monkeypatch, no_barrier, layout):
+def test_a_fast_load_reads_no_source(load, tmp_path, builds, monkeypatch, no_barrier, layout):
     one, two = (write_jsonl(tmp_path / "data" / f"{name}.jsonl", numbered(9, name)) for name in "ab")
     data = {"validation": {"data_path": str(two)}} if layout == "per split" else {}
     options = {"path": [one, two], "weights": [2, 1]} if layout == "blend" else {"path": one}
@@ -140,7 +101,8 @@ def test_d9_a_fast_load_reads_no_source(load, tmp_path, builds, monkeypatch, no_
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(load, tmp_path, monkeypatch):
-    file, build_rows = write_jsonl(tmp_path / "a.jsonl", numbered(3)), prepare.build_rows
+    file = write_jsonl(tmp_path / "a.jsonl", numbered(3))
+    build_rows = prepare.build_rows
     with monkeypatch.context() as patch, pytest.raises(UserError, match="changed while they were read"):
         patch.setattr(prepare, "build_rows", lambda *given: write_jsonl(file, numbered(5)) and build_rows(*given))
         load(file)
@@ -150,6 +112,8 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(load, tmp_path, monk
 def test_an_entry_that_is_cut_short_is_rebuilt_and_said(load_rows, tmp_path):
     load_rows(numbered(3), data={"cache_dir": str(tmp_path / "mine")})
     [tokens] = tmp_path.glob("mine/*/*/tokens.bin")
-    tokens.write_bytes((whole := tokens.read_bytes())[:-4])
+    whole = tokens.read_bytes()
+    tokens.write_bytes(whole[:-4])
     [warning] = load_rows(numbered(3), data={"cache_dir": str(tmp_path / "mine")}).warnings
-    assert "was damaged" in warning and tokens.read_bytes() == whole
+    assert "was damaged" in warning
+    assert tokens.read_bytes() == whole

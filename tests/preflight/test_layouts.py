@@ -59,7 +59,8 @@ def test_where_they_do_not_the_advice_is_the_fewest_that_do(plan_of, name):
 
 def test_where_nothing_fits_it_says_so(plan_of):
     rule, changes = advice(plan_of, "llama-70b", {"cluster.gpu_memory_gib": 2.5})
-    assert "No layout was found" in rule and not changes
+    assert "No layout was found" in rule
+    assert not changes
 
 
 def test_the_keys_that_cp_gathers_for_its_backward_pass_are_counted(plan_of):

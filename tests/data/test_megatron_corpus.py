@@ -23,7 +23,8 @@ def write_corpus(prefix, first, documents=40, dtype=np.uint16):
 def test_megatron_reads_the_cache(load_rows, tmp_path):
     rows = load_rows(numbered(12)).train
     [index] = tmp_path.glob("cache/*/*/*/tokens.idx")
-    tokens, masks = IndexedDataset(str(index.with_suffix(""))), IndexedDataset(str(index.parent / "notes"))
+    tokens = IndexedDataset(str(index.with_suffix("")))
+    masks = IndexedDataset(str(index.parent / "notes"))
     assert [(tokens[i].tolist(), masks[i].tolist()) for i in range(len(tokens))] == preview(rows)
 
 
@@ -38,8 +39,9 @@ def test_a_corpus_trains_each_token_at_most_once_in_full_windows(load, tmp_path)
 
 
 @pytest.mark.parametrize("layout", ["one source", "blend", "unweighted", "per split"])
-def test_d9_corpora_never_wait_at_a_barrier(load, tmp_path, monkeypatch, no_barrier, layout):
-    one, two = write_corpus(tmp_path / "a", 0), write_corpus(tmp_path / "b", 1000, dtype=np.int32)
+def test_corpora_never_wait_at_a_barrier(load, tmp_path, monkeypatch, no_barrier, layout):
+    one = write_corpus(tmp_path / "a", 0)
+    two = write_corpus(tmp_path / "b", 1000, dtype=np.int32)
     data = {"validation": {"data_path": str(two)}} if layout == "per split" else {}
     options = {"blend": {"path": [one, two], "weights": [3, 1]}, "unweighted": {"path": [one, two]}}
     options = options.get(layout, {"path": one}) | {"max_length": 17}

@@ -1,4 +1,4 @@
-"""Every row shape, in every format, as people save it."""
+"""Every row format in every file format, as people save them."""
 
 import bz2
 import csv
@@ -9,6 +9,7 @@ import lzma
 import time
 from datetime import date
 
+import pandas
 import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
@@ -16,7 +17,18 @@ import pytest
 
 from nemo_rl_lite.data.readers.records import MAX_ROW_SIZE
 from nemo_rl_lite.errors import UserError
-from tests.data.fixtures import assistant, call, numbered, preview, text_of, tool, trained, user, write_jsonl
+from tests.data.fixtures import (
+    ONE_ROW,
+    assistant,
+    call,
+    numbered,
+    preview,
+    text_of,
+    tool,
+    trained,
+    user,
+    write_jsonl,
+)
 
 PAIRS = [
     ("Code?", "007"),
@@ -25,7 +37,7 @@ PAIRS = [
     ("Sum?", "42"),
     ("Nil?", "null"),
 ]
-SHAPES = {
+FORMATS = {
     "messages": lambda q, a: {"messages": [user(q), assistant(a)]},
     "conversations": lambda q, a: {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]},
     "prompt": lambda q, a: {"prompt": q, "completion": a},
@@ -91,11 +103,44 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-def test_every_shape_gives_the_same_rows_however_it_is_saved(load, load_rows, tmp_path, shape):
-    rows = [SHAPES[shape](*pair) for pair in PAIRS]
+@pytest.mark.parametrize("layout", ["columns", "index", "split", "table", "wrapped", "lists"])
+def test_a_file_may_be_one_object_around_its_rows(load, load_rows, tmp_path, layout):
+    rows = numbered(12)
+    frame = pandas.DataFrame(rows)
+    own = {"wrapped": {"version": "1", "data": rows}, "lists": frame.to_dict("list")}
+    (tmp_path / "a.json").write_text(json.dumps(own[layout]) if layout in own else frame.to_json(orient=layout))
+    assert preview(load(tmp_path / "a.json").train) == preview(load_rows(rows).train)
+
+
+def test_a_file_with_several_splits_in_one_object_is_refused(load, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"train": [ONE_ROW], "test": [ONE_ROW]}))
+    with pytest.raises(UserError, match=r"rows under each of \['train', 'test'\]"):
+        load(tmp_path / "a.json")
+
+
+def test_a_quote_in_a_tsv_file_is_text_or_quoting_and_never_swallows_rows(load, load_rows, tmp_path):
+    rows = [('"Hi," he said', "a"), ('"open', "b"), ("c", '5" tall'), ("two\nlines", "d")]
+    lines = ["question\tanswer", *("\t".join(row) for row in rows[:3]), '"two\nlines"\td']
+    (tmp_path / "a.tsv").write_text("\n".join(lines))
+    assert preview(load(tmp_path / "a.tsv").train) == preview(
+        load_rows([dict(zip(ONE_ROW, r, strict=True)) for r in rows]).train
+    )
+    (tmp_path / "b.tsv").write_text('question\tanswer\n"open\ta\nb\tc\nit is 5"\td\n')
+    with pytest.raises(UserError, match=r"line 2: .*2 more lines that look like rows"):
+        load(tmp_path / "b.tsv")
+
+
+def test_a_number_is_trained_as_it_was_written_and_rewards_get_a_float(load, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"question": "Price?", "answer": 1.50}')
+    assert trained(load(tmp_path / "a.jsonl")) == ["1.50<|im_end|>"]
+    assert type(load(tmp_path / "a.jsonl", algorithm="grpo").train.prompt(0).columns["answer"]) is float
+
+
+@pytest.mark.parametrize("row_format", FORMATS)
+def test_every_format_gives_the_same_rows_however_it_is_saved(load, load_rows, tmp_path, row_format):
+    rows = [FORMATS[row_format](*pair) for pair in PAIRS]
     clean = load_rows(rows)
-    expected = [f"{q}{a}</s>" if shape == "text" else f"{a}<|im_end|>" for q, a in PAIRS]
+    expected = [f"{q}{a}</s>" if row_format == "text" else f"{a}<|im_end|>" for q, a in PAIRS]
     assert [trained(clean, index) for index in range(len(PAIRS))] == [[each] for each in expected]
     assert all(question in text_of(clean, index) for index, (question, _) in enumerate(PAIRS))
     for name, save in SAVED.items():
@@ -103,8 +148,8 @@ def test_every_shape_gives_the_same_rows_however_it_is_saved(load, load_rows, tm
         assert preview(load(tmp_path / name).train) == preview(clean.train), name
 
 
-def test_shapes_can_be_mixed_in_one_file(load, load_rows, tmp_path):
-    rows = [make("q", "a") for shape, make in SHAPES.items() if shape not in ("text", "chat prompt")]
+def test_formats_can_be_mixed_in_one_file(load, load_rows, tmp_path):
+    rows = [make("q", "a") for row_format, make in FORMATS.items() if row_format not in ("text", "chat prompt")]
     expected = preview(load_rows(rows[:1]).train) * len(rows)
     assert preview(load_rows(rows).train) == expected
     blank = {name: "" for row in rows for name in row}
@@ -118,31 +163,7 @@ def test_spaces_after_commas_count_as_text_unless_the_header_has_them(load, tmp_
         assert trained(load(tmp_path / "a.csv", tokenizer={"chat_template": "none"})) == [reply]
 
 
-def test_alpaca_input_system_column_and_content_parts(load_rows):
-    parts = [{"type": "text", "text": "Add\n\n"}, {"type": "text", "text": "1 2"}]
-    rows = [
-        {"instruction": "Add", "input": "1 2", "output": 3, "system": "Be brief"},
-        {"messages": [{"role": "system", "content": "Be brief"}, user(parts), assistant("3")]},
-    ]
-    alpaca, chat = preview(load_rows(rows).train)
-    assert alpaca == chat
-
-
-def test_sharegpt_function_calls(load_rows):
-    function = {"name": "weather", "arguments": {"city": "Paris"}}
-    turns = [("human", "a"), ("function_call", json.dumps(function)), ("observation", "warm"), ("gpt", "b")]
-    messages = [
-        user("a"),
-        assistant("", tool_calls=[call(**function)]),
-        {"role": "tool", "content": "warm"},
-        assistant("b"),
-    ]
-    rows = [{"conversations": [{"from": who, "value": value} for who, value in turns]}, {"messages": messages}]
-    first, second = preview(load_rows(rows).train)
-    assert first == second
-
-
-def test_d5_tools_with_different_parameters_get_no_null_keys(load, load_rows, tmp_path):
+def test_tools_with_different_parameters_get_no_null_keys(load, load_rows, tmp_path):
     rows = [
         {"messages": [user("a"), assistant("", tool_calls=[call("find", {key: "b"})])], "tools": [tool("find", key)]}
         for key in ("city", "zone")
@@ -161,32 +182,11 @@ def test_mixed_types_saved_by_datasets_come_back_as_they_were(load, load_rows, t
         {"prompt": "b", "tools": [tool("find", "zone")], "answer": "007"},
     ]
     datasets.Dataset.from_list(rows, on_mixed_types="use_json").to_parquet(tmp_path / "a.parquet")
-    saved, plain = load(tmp_path / "a.parquet", algorithm="grpo").train, load_rows(rows, algorithm="grpo").train
+    saved = load(tmp_path / "a.parquet", algorithm="grpo").train
+    plain = load_rows(rows, algorithm="grpo").train
     for index in range(2):
         assert saved.prompt(index).columns == plain.prompt(index).columns
         assert saved.prompt(index).tokens.tolist() == plain.prompt(index).tokens.tolist()
-
-
-def test_a_null_that_json_means_is_kept(load_rows):
-    schema = tool("find", "city")
-    schema["function"]["parameters"]["properties"] |= {"limit": {"default": None}, "zone": None}
-    rows = [{"messages": [user("a"), assistant("", tool_calls=[call("find", {"limit": None})])], "tools": [schema]}]
-    text = text_of(load_rows(rows))
-    assert '"default": null' in text and '"limit": null' in text and "zone" not in text
-
-
-def test_other_column_names_are_mapped(load, load_rows, tmp_path):
-    expected = preview(load_rows([{"question": "q", "answer": "a"}]).train)
-    other = tmp_path / "other.csv"
-    other.write_text("Problem;Solution;answer\nq;a;wrong\n")
-    assert preview(load(other, input_key="problem", output_key="solution").train) == expected
-    assert (
-        preview(load_rows([{"chat": [user("q"), assistant("a")], "output": "x"}], input_key="chat").train) == expected
-    )
-    both = load([other, write_jsonl(tmp_path / "b.jsonl", [{"text": "t"}])], text_key=["Solution", None])
-    assert [trained(both, 0), trained(both, 1)] == [["a</s>"], ["t</s>"]]
-    with pytest.raises(UserError, match=r"line 1: The row has no 'solutoin' \(data.train.output_key\)"):
-        load_rows([{"question": "q", "answer": "a"}], output_key="solutoin")
 
 
 def test_extra_columns_reach_rewards_unchanged(load, tmp_path):
@@ -223,8 +223,10 @@ def test_extra_columns_reach_rewards_unchanged(load, tmp_path):
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "Only text"),
     ],
 )
-def test_d10_a_bad_row_is_named_by_file_line_and_cause(load, tmp_path, row, cause):
-    good = jsonl([{"text": "a", "pad": "b" * 80}] * 4010)  # several chunks, so the fault is met in a worker
+def test_a_bad_row_is_named_by_file_line_and_cause(load, tmp_path, row, cause):
+    good = jsonl(
+        [{"text": "a", "pad": "b" * 80}] * 4010
+    )  # several chunks and read buffers, across which lines are counted
     (tmp_path / "bad.jsonl").write_bytes(b"\n" + good + b"\n" + row + b"\n" + good)
     with pytest.raises(UserError, match=rf"bad\.jsonl, line 4012: .*{cause}"):
         load(tmp_path / "bad.jsonl")

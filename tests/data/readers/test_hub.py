@@ -86,7 +86,9 @@ def hub():
         server.shutdown()
 
 
-def test_a_hub_id_with_subset_and_split(hub, request, tmp_path, tokenizer_folder, load_rows):
+def test_a_hub_id_gives_its_subset_and_split_and_then_works_offline(
+    hub, request, tmp_path, tokenizer_folder, load_rows
+):
     load_rows(numbered(1))  # puts the tokenizer in the cache
     validation = {"data_path": "acme/sums", "subset": "other", "split": "test"}
     cases = [
@@ -106,8 +108,10 @@ def test_a_hub_id_with_subset_and_split(hub, request, tmp_path, tokenizer_folder
     assert both == str(["main train 0", "main train 1", "other test 0", "other test 1"])
     assert sliced == str(["main train 0"])
     assert fast == str(["main train 0", "main train 1"])
-    assert "'main', 'other'" in no_subset.replace("\\", "") and "data.train.subset" in no_subset
-    assert "Unknown split" in no_split and "data.train.split" in no_split
+    assert "'main', 'other'" in no_subset.replace("\\", "")
+    assert "data.train.subset" in no_subset
+    assert "Unknown split" in no_split
+    assert "data.train.split" in no_split
     assert "acme/missing is not a file or folder" in missing
     # A Slurm job runs offline, on what the login node has fetched.
     offline = [*command[:-1], json.dumps(cases[:1])]

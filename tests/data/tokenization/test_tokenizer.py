@@ -1,4 +1,4 @@
-"""Text survives the tokenizer, and the export has the tokenizer that the model came with."""
+"""Loading and exporting a tokenizer, and whether text survives it."""
 
 import json
 
@@ -7,7 +7,12 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, trainers
 
 from nemo_rl_lite.errors import UserError
-from tests.data.fixtures import TEMPLATE, save_model, text_of, trained
+from tests.data.fixtures import (
+    TEMPLATE,
+    save_model,
+    text_of,
+    trained,
+)
 
 ROW = {"question": "Name a big animal.", "answer": "An elephant is big.\nSo is a whale."}
 
@@ -20,6 +25,38 @@ def edit(file, **changes):
 def folder(tmp_path):
     save_model(tmp_path / "model", text=" ".join(ROW.values()))
     return tmp_path / "model"
+
+
+def test_stop_tokens_come_from_tokenizer_model_and_template(load_rows, tmp_path):
+    save_model(tmp_path / "model", stop_ids=[1, 9])
+    (tmp_path / "model" / "config.json").write_text('{"model_type": "llama", "eos_token_id": 11}')
+    tokenizer = load_rows([{"text": "a"}], model=tmp_path / "model").tokenizer
+    assert tokenizer.stop_token_ids == {1, 9, 11, tokenizer.backend.token_to_id("<|im_end|>")}
+
+
+def test_a_variable_that_the_template_does_not_read_is_refused(load_rows):
+    with pytest.raises(UserError, match="'enable_thinking', which no chat template here reads"):
+        load_rows([{"text": "a"}], tokenizer={"chat_template_kwargs": {"enable_thinking": False}})
+
+
+def test_the_saved_tokenizer_has_the_template_in_use(load_rows, tmp_path, reference):
+    from transformers import AutoTokenizer
+
+    template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    for setting, expected in [(None, reference.chat_template), (template, template), ("none", None)]:
+        tokenizer = load_rows([{"text": "a"}], tokenizer={"chat_template": setting}).tokenizer
+        tokenizer.save(tmp_path / "hf")
+        saved = AutoTokenizer.from_pretrained(tmp_path / "hf")
+        assert saved.chat_template == expected
+        assert saved.encode("the weather") == reference.encode("the weather")
+        assert tokenizer.vocab_size == len(saved)
+
+
+def test_a_model_without_a_tokenizer_is_refused(load_rows, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "config.json").write_text('{"model_type": "qwen2"}')
+    with pytest.raises(UserError, match=r"policy\.tokenizer\.name"):
+        load_rows([{"text": "a"}], model=tmp_path / "model")
 
 
 @pytest.mark.parametrize("rebuild", [False, True])
@@ -51,12 +88,14 @@ def test_a_sentencepiece_tokenizer_keeps_a_quoted_marker_as_text(load_rows, tmp_
     backend = tokenizers.Tokenizer(models.BPE())
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1)])
-    special, alphabet = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"], list(map(chr, range(128)))
+    special = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+    alphabet = list(map(chr, range(128)))
     backend.train_from_iterator(["a b"], trainers.BpeTrainer(special_tokens=special, initial_alphabet=alphabet))
     saved = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE)
     saved.save_pretrained(tmp_path / "model")
     prepared = load_rows([ROW | {"answer": "a</s>b"}], model=tmp_path / "model")
-    assert trained(prepared) == ["a</s>b<|im_end|>"] and 1 not in prepared.train.sample(0).tokens
+    assert trained(prepared) == ["a</s>b<|im_end|>"]
+    assert 1 not in prepared.train.sample(0).tokens
 
 
 def test_a_tokenizer_that_is_not_the_models_is_refused(load_rows, folder, tmp_path):
