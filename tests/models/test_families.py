@@ -13,7 +13,7 @@ from nemo_rl_lite.errors import UserError
 from tests.jobs import SFT, plan_for
 from tests.ranks import policy_for
 from tests.tiny import hf_logprobs, load_hf, random_samples, save_tiny_model, weights_in
-from tests.worker.test_parity import changed
+from tests.worker.test_weights import changed
 
 KIMI_ROUTING = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 2.827}
 KIMI_YARN = {"type": "yarn", "beta_fast": 1.0, "beta_slow": 1.0, "factor": 32.0, "mscale": 1.0, "mscale_all_dim": 1.0}

@@ -8,7 +8,7 @@ import pytest
 from nemo_rl_lite.cli import main
 from tests.data.fixtures import write_jsonl
 from tests.jobs import SFT
-from tests.worker.test_parity import changed
+from tests.worker.test_weights import changed
 
 
 @pytest.mark.parametrize(("time", "seconds"), [("10", 150), ("10:40", 160), ("0:20:00", 300), ("1-0", 600)])

@@ -9,7 +9,7 @@ import yaml
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.errors import SettingsError
 from tests.jobs import GRPO, MEGATRON, REWARDS, SFT, finished
-from tests.worker.test_parity import changed
+from tests.worker.test_weights import changed
 
 
 @pytest.fixture

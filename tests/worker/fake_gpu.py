@@ -23,10 +23,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
+from nemo_rl_lite.planning.packing import pack, to_segments
+from nemo_rl_lite.protocol.types import SamplingParams
+from nemo_rl_lite.worker.generation.decode import Decoder
+from nemo_rl_lite.worker.generation.model_runner import ModelRunner
 from nemo_rl_lite.worker.megatron.lora import Adapters
-from nemo_rl_lite.worker.megatron.model import build_model
+from nemo_rl_lite.worker.megatron.model import build_model, run_stage
+from nemo_rl_lite.worker.megatron.stage import MegatronStage
 from nemo_rl_lite.worker.megatron.weight_map import local_weight_map
+from nemo_rl_lite.worker.ops.attention import PackedAttentionContext
+from nemo_rl_lite.worker.ops.device import to_device
+from nemo_rl_lite.worker.ops.head import Head
 from nemo_rl_lite.worker.ops.rope import Rope
+from tests.tiny import VOCAB, random_samples
 
 
 class Operators(TorchDispatchMode):
@@ -34,7 +43,8 @@ class Operators(TorchDispatchMode):
 
     def __init__(self, launches, in_graph=False):
         super().__init__()
-        self.names, self.in_graph = launches, in_graph
+        self.names = launches
+        self.in_graph = in_graph
         launches.clear()
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
@@ -43,8 +53,8 @@ class Operators(TorchDispatchMode):
             assert (total.shape, total.dtype) == ((left @ right).shape, dtype)
             return options["out"]
         result = operator(*arguments, **options or {})
-        tensors = [one for one in tree_leaves((arguments, options, result)) if isinstance(one, torch.Tensor)]
-        on_host = [one for one in tensors if not one.is_cuda and one.ndim]  # a lone number is passed by value
+        tensors = filter(torch.is_tensor, tree_leaves((arguments, options, result)))
+        on_host = [tensor for tensor in tensors if not tensor.is_cuda and tensor.ndim]  # a scalar is passed by value
         assert not (self.in_graph and on_host), f"{operator} touches host memory"
         self.names.append(operator.__name__.split(".")[0])
         return result
@@ -57,7 +67,7 @@ def fake_gpu(plan):
 
     def launch(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3, **named):
         given = inspect.signature(kernel.fn).bind(*arguments, **named).arguments
-        assert all(one.is_cuda for one in given.values() if isinstance(one, torch.Tensor)), kernel
+        assert all(value.is_cuda for value in given.values() if torch.is_tensor(value)), kernel
         assert all(type(size) is int and size > 0 for size in grid), (kernel, grid)
         launches.append(kernel.__name__)
 
@@ -79,12 +89,55 @@ def fake_gpu(plan):
         stack.enter_context(torch.no_grad())  # autograd asks the driver for streams
         model = build_model(plan)
         for layer in model.modules():
-            if dispatcher := getattr(layer, "token_dispatcher", None):  # these lie in host memory, and need values
+            if hasattr(layer, "token_dispatcher"):  # these lie in host memory, and need values
+                dispatcher = layer.token_dispatcher
                 order = np.arange(plan.model.experts.count)
                 dispatcher.sort_input_by_local_experts = dispatcher.restore_output_by_local_experts = order
         if plan.uses_lora:
             Adapters(plan, model, local_weight_map(plan))
         yield model, Rope(plan, Path(plan.model_name)), launches
+
+
+def decode(plan):
+    """Returns the names of a decode step's operators and kernels."""
+    with fake_gpu(plan) as (model, rope, launches):
+        return _decode_step(plan, model, rope, launches)
+
+
+def decode_and_train(plan):
+    """Also returns those of a microbatch."""
+    with fake_gpu(plan) as (model, rope, launches):
+        return _decode_step(plan, model, rope, launches), _microbatch(plan, model, rope, launches)
+
+
+def _decode_step(plan, model, rope, launches):
+    decoder = Decoder(ModelRunner(plan, MegatronStage(model.eval()), rope), 8, SamplingParams(300, 0.7, 50, 0.9))
+    decoder.load([], [])
+    decoder.compute()  # as before a capture
+    with Operators(launches, in_graph=True):
+        decoder.compute()
+    return set(launches)
+
+
+def _microbatch(plan, model, rope, launches):
+    batch = pack(to_segments(random_samples()), plan.padding, window=plan.model.sliding_window)
+    with Operators(launches):
+        context = PackedAttentionContext(batch, rope, plan, None)
+        hidden, weight = run_stage(model.train(), to_device(batch.tokens, "cuda"), context)
+        weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+        head = Head(weight, SamplingParams(VOCAB), parallel_state.get_tensor_model_parallel_group(), 64)
+        trained = hidden[to_device(batch.trained_at, "cuda")]
+        for ids_per_token in (1, 3):  # the target alone, and with candidates
+            ids = to_device(batch.targets[:, None].repeat(ids_per_token, 1), "cuda")
+            head.logprobs_and_gradient(trained, ids, lambda _, logprobs: logprobs)
+        # `backward()` does not run on fake tensors, so attention's own is called directly.
+        q = hidden.new_zeros(len(hidden), 4, 16)
+        k = hidden.new_zeros(len(hidden), 2, 16)
+        for attention in filter(None, (context.full, context.windowed)):
+            out, lse = attention.forward(q, k, k, None)
+            dq, dk, dv = attention.backward(out, q, k, k, out, lse)
+            assert (dq.shape, dk.shape, dv.shape) == (q.shape, k.shape, k.shape)
+    return set(launches)
 
 
 def _made_up_counts(experts, tensor, **_):

@@ -1,40 +1,56 @@
-"""Looks inside the workers."""
+"""The workers' gradients, and Hugging Face's to compare them with."""
 
+import numpy as np
 import torch
 
-from nemo_rl_lite.doctor import probes
 from nemo_rl_lite.models import stacked_experts
 from nemo_rl_lite.protocol.losses import NegativeLogLikelihood
 from tests.tiny import hf_logprobs, load_hf
 
 NLL = NegativeLogLikelihood()
+UNCLIPPED = {"policy.max_grad_norm": None}
 
 
 def gradients(policy):
-    """Of the last update, under Hugging Face's names."""
-    return policy.workers.apply(_gradients)[0]
+    """Returns the last update's gradients, under the names in Hugging Face's files."""
+    arrays = policy.workers.apply(lambda worker: worker.backend.whole_gradients())[0]
+    tensors = [(name, torch.from_numpy(array)) for name, array in arrays.items()]
+    return dict(stacked_experts.as_stored(policy.plan.model, tensors))
 
 
-def _gradients(worker):
-    tensors = [(name, torch.from_numpy(array)) for name, array in probes.gradients(worker).items()]
-    return dict(stacked_experts.as_stored(worker.plan.model, tensors))
+def hf_loss(model, samples):
+    return -torch.cat([hf_logprobs(model, sample) for sample in samples]).mean()
 
 
 def hf_step(folder, samples):
-    """The model, with the gradient of its mean loss, and that loss."""
+    """Returns the model, with the gradient of its mean loss, and that loss."""
     model = load_hf(folder)
-    loss = -torch.cat([hf_logprobs(model, sample) for sample in samples]).mean()
+    loss = hf_loss(model, samples)
     loss.backward()
     return model, loss.item()
 
 
 def hf_gradients(model):
-    """Under the names in its files."""
-    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-    for name in [name for name in gradients if ".experts." in name and model.config.model_type != "gpt_oss"]:
-        prefix, _, stacked = name.rpartition(".")
-        parts = stacked.split("_")[:-1]
-        for expert, gradient in enumerate(gradients.pop(name)):
-            names = [f"{prefix}.{expert}.{part}_proj.weight" for part in parts]
-            gradients |= zip(names, gradient.chunk(len(parts)), strict=True)
+    """Returns the model's gradients under the names in its files, where most families store each expert apart."""
+    gradients = {}
+    for name, parameter in model.named_parameters():
+        if ".experts." not in name or model.config.model_type == "gpt_oss":
+            gradients[name] = parameter.grad
+            continue
+        prefix, _, stacked_name = name.rpartition(".")
+        projections = stacked_name.split("_")[:-1]
+        for expert, gradient in enumerate(parameter.grad):
+            for projection, part in zip(projections, gradient.chunk(len(projections)), strict=True):
+                gradients[f"{prefix}.{expert}.{projection}_proj.weight"] = part
     return gradients
+
+
+def assert_same_gradients(ours, expected):
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
+
+
+@torch.no_grad()
+def assert_hf_gives(model, samples, logprobs):
+    """`logprobs` are what `Policy.logprobs` returned for the samples."""
+    for sample, ours in zip(samples, logprobs, strict=True):
+        np.testing.assert_allclose(ours[sample.mask], hf_logprobs(model, sample), atol=1e-4)

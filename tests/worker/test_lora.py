@@ -1,16 +1,43 @@
 """LoRA against `peft`."""
 
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import get_total_norm
 
 from nemo_rl_lite.cli import main
 from tests.jobs import GRPO, MEGATRON, STEADY, assert_same_run, plan_for, stop_after
 from tests.ranks import policy_for
-from tests.tiny import hf_logprobs, load_hf, random_samples, weights_in
-from tests.worker.probes import NLL, gradients
+from tests.tiny import load_hf, random_samples, weights_in
+from tests.worker.probes import NLL, UNCLIPPED, assert_hf_gives, assert_same_gradients, gradients, hf_loss
+from tests.worker.sampling import assert_trainer_agrees, make_requests
 
 LORA = {f"{MEGATRON}.peft.enabled": True, f"{MEGATRON}.peft.dim": 4}
+
+
+def train_and_check_export(policy, samples, folder):
+    """Makes an update, checks the log-probs of the base, adapted and merged models, and returns peft's gradients."""
+    from peft import PeftModel
+
+    policy.train_step(samples, NLL, 1e-2)
+    policy.export_hf(folder)
+    logprobs = policy.logprobs(samples)
+    reference = policy.logprobs(samples, reference=True)
+    assert np.abs(logprobs[0] - reference[0]).max() > 0.01
+    base = load_hf(policy.plan.model_name)
+    assert_hf_gives(base, samples, reference)
+    merged = load_hf(folder)
+    assert_hf_gives(merged, samples, logprobs)
+    changed = {name for name, weight in merged.named_parameters() if not weight.equal(base.get_parameter(name))}
+    assert changed == {name for name, _ in base.named_parameters() if "_proj" in name and "bias" not in name}
+    adapted = PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True)
+    assert_hf_gives(adapted, samples, logprobs)
+    hf_loss(adapted, samples).backward()
+    trained = [(name, parameter) for name, parameter in adapted.named_parameters() if parameter.requires_grad]
+    return {name.replace(".default", ""): parameter.grad for name, parameter in trained}
 
 
 @pytest.mark.parametrize(
@@ -24,24 +51,34 @@ LORA = {f"{MEGATRON}.peft.enabled": True, f"{MEGATRON}.peft.dim": 4}
     ],
     ids=str,
 )
-def test_peft_gives_our_log_probs_and_gradients_from_the_export(models, family, layout, tmp_path):
-    from peft import PeftModel
+def test_peft_gives_our_logprobs_and_gradients_from_the_export(models, family, layout, tmp_path):
+    samples = random_samples()
+    with policy_for(plan_for(models(family), LORA, STEADY, layout, UNCLIPPED)) as policy:
+        expected = train_and_check_export(policy, samples, tmp_path / "hf")
+        update = policy.train_step(samples, NLL, 0)
+        assert_same_gradients(gradients(policy), expected)
+    assert update.grad_norm == pytest.approx(get_total_norm(expected.values()).item(), rel=1e-4)
 
-    samples, base = random_samples(), load_hf(models(family))
-    with policy_for(plan_for(models(family), LORA, STEADY, layout, {"policy.max_grad_norm": None})) as policy:
-        policy.train_step(samples, NLL, 1e-2)
-        policy.export_hf(tmp_path / "hf")
-        logprobs, reference = policy.logprobs(samples), policy.logprobs(samples, reference=True)
-        norm, ours = policy.train_step(samples, NLL, 0).grad_norm, gradients(policy)
-    adapted = PeftModel.from_pretrained(load_hf(models(family)), tmp_path / "hf/adapter", is_trainable=True)
-    for model, expected in ((base, reference), (adapted, logprobs), (load_hf(tmp_path / "hf"), logprobs)):
-        for sample, own in zip(samples, expected, strict=True):
-            np.testing.assert_allclose(own[sample.mask], hf_logprobs(model, sample).detach(), atol=1e-4)
-    assert np.abs(logprobs[0] - reference[0]).max() > 0.01
-    (-torch.cat([hf_logprobs(adapted, sample) for sample in samples]).mean()).backward()
-    theirs = {name.replace(".default", ""): one.grad for name, one in adapted.named_parameters() if one.requires_grad}
-    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
-    assert norm == pytest.approx(torch.nn.utils.get_total_norm(theirs.values()).item(), rel=1e-4)
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("qwen3_moe", {"ep": 2}), ("deepseek_v3", {"tp": 2, "sp": True, "recompute": True}), ("gpt_oss", {"pp": 2})],
+    ids=str,
+)
+def test_peft_gives_our_logprobs_and_gradients_with_adapters_on_experts(models, family, layout, tmp_path):
+    def norm_of_a(by_name, module):
+        return get_total_norm([gradient for name, gradient in by_name.items() if module in name and "lora_A" in name])
+
+    samples = random_samples()
+    requests = make_requests(new_tokens=5)
+    with policy_for(plan_for(models(family), LORA, STEADY, layout, UNCLIPPED)) as policy:
+        expected = train_and_check_export(policy, samples, tmp_path / "hf")
+        assert_trainer_agrees(policy, requests, policy.sample(requests))
+        policy.train_step(samples, NLL, 0)
+        ours = gradients(policy)
+    # peft stacks the experts' adapters in its own way, so the gradients of A are compared by their norm.
+    for module in (".experts.", "self_attn"):
+        torch.testing.assert_close(norm_of_a(ours, module), norm_of_a(expected, module), rtol=1e-4, atol=0)
 
 
 def test_grpo_resumes_in_another_layout_and_its_checkpoint_exports(job, tmp_path):
@@ -51,3 +88,13 @@ def test_grpo_resumes_in_another_layout_and_its_checkpoint_exports(job, tmp_path
     assert job.lines()[0]["train/kl"] == 0 < job.lines()[-1]["train/kl"]
     assert main(["export", str(job.folder / "checkpoints/step_3"), str(tmp_path / "out")]) == 0
     torch.testing.assert_close(weights_in(tmp_path / "out"), weights_in(job.folder / "hf"))
+
+
+def test_adapters_on_experts_resume_in_another_layout_and_their_checkpoint_exports(job, models, tmp_path):
+    job = replace(job, model=models("gpt_oss"))
+    settings = GRPO | LORA | {"lr": 1e-3}
+    stop_after(job, 1, settings, {"tp": 2, "sp": True, "ep": 2})
+    assert_same_run(job.run(settings), job.named("whole").run(settings))
+    assert main(["export", str(job.folder / "checkpoints/step_2"), str(tmp_path / "out")]) == 0
+    torch.testing.assert_close(weights_in(tmp_path / "out"), weights_in(job.folder / "hf"))
+    assert json.loads((tmp_path / "out/adapter/adapter_config.json").read_text())["target_parameters"]

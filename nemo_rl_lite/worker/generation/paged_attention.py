@@ -43,7 +43,7 @@ class TritonDecodeContext(AttentionContext):
         self.rope = rope
         self.architecture = kv_cache.plan.model
         self.tile = QueryTile.of(kv_cache.plan)
-        self.step = paged_attention_kernels.Step(
+        self.step = paged_attention_kernels.DecodeStep(
             anchor=kv_cache.anchor,
             cache_offset=kv_cache.offset,
             slots=kv_cache.plan.kv_cache_tokens,

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nemo_rl_lite.models.architecture import Latent
 from nemo_rl_lite.planning.layout import PAGE_TOKENS
-from nemo_rl_lite.worker.generation import decode_state as decode_state
+from nemo_rl_lite.worker.generation import decode_state
 from nemo_rl_lite.worker.generation.decode_state import QueryTile
 
 PREFIX_LENGTH = tl.constexpr(decode_state.PREFIX_LENGTH)
@@ -36,7 +36,7 @@ KEY_BLOCK_BYTES = 36 * 1024
 
 
 @dataclass(frozen=True)
-class Step:
+class DecodeStep:
     """Where a decode step's sequences have their keys."""
 
     anchor: Tensor
@@ -52,7 +52,7 @@ class Step:
 
 
 def append(
-    step: Step,
+    step: DecodeStep,
     layer: int,
     q: Tensor,
     k: Tensor,
@@ -77,7 +77,7 @@ def append(
 
 
 def append_latent(
-    step: Step, layer: int, q: Tensor, latent: Tensor, frequencies: Tensor, mla: Latent, factor: float
+    step: DecodeStep, layer: int, q: Tensor, latent: Tensor, frequencies: Tensor, mla: Latent, factor: float
 ) -> Tensor:
     """Does `append` for MLA, where a token has one `latent` vector for all heads and only its end is rotated."""
     batch_size, heads, _ = q.shape
@@ -92,7 +92,7 @@ def append_latent(
 
 
 def attend(
-    step: Step,
+    step: DecodeStep,
     layer: int,
     q: Tensor,
     tile: QueryTile,

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
+import torch
 from megatron.core import parallel_state
 
 from nemo_rl_lite.models import hub
@@ -21,6 +22,7 @@ from nemo_rl_lite.worker.megatron.optimizer import Optimizer
 from nemo_rl_lite.worker.megatron.stage import MegatronStage
 from nemo_rl_lite.worker.megatron.trainer import Trainer
 from nemo_rl_lite.worker.megatron.weight_map import local_weight_map
+from nemo_rl_lite.worker.ops.collectives import all_reduce
 from nemo_rl_lite.worker.ops.rope import Rope
 
 
@@ -85,5 +87,22 @@ class MegatronBackend(TrainBackend):
     def load(self, folder: Path) -> None:
         self.checkpointer.load(folder)
 
+    def whole_gradients(self) -> dict[str, np.ndarray]:
+        """Returns the last update's gradients on the first rank, under Hugging Face's names. It serves checks only."""
+        specs = [spec for spec in self.trained_weight_map if self.model.get_parameter(spec.parameter).requires_grad]
+        dense_group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        expert_group = parallel_state.get_expert_data_parallel_group()
+        gradients = {}
+        for spec in specs:
+            if spec.parameter in gradients:
+                continue
+            parameter = self.model.get_parameter(spec.parameter)
+            start, shards = self.optimizer.shard_of(parameter)
+            owned = slice(start, start + len(shards.get("weights", ())))  # only there is the sum complete
+            gradient = torch.zeros_like(parameter.main_grad)
+            gradient.view(-1)[owned] = parameter.main_grad.flatten()[owned]
+            gradients[spec.parameter] = all_reduce(gradient, expert_group if spec.is_expert else dense_group)
+        return {name: tensor.cpu().numpy() for name, tensor in weights.whole_tensors(specs, gradients.__getitem__)}
+
     def _starting_weights(self) -> AbstractContextManager[None]:
-        return self.adapters.off() if self.adapters else self.optimizer.reference_weights()
+        return self.adapters.disabled() if self.adapters else self.optimizer.reference_weights()

@@ -82,7 +82,7 @@ class Checkpointer:
         loaded = dist_checkpointing.load(wanted, str(folder), validate_access_integrity=False)
         for index, view in enumerate(views):
             view.copy_(loaded["tensors"][index])
-        self.optimizer.restored(loaded["updates"])
+        self.optimizer.finish_load(loaded["updates"])
 
     def _write(self, tensors: dict[str, Any], tmp_dir: Path, final_dir: Path) -> None:
         rank = dist.get_rank()

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import os
 import platform
 import sys
 from collections.abc import Callable
@@ -58,6 +59,15 @@ def install(threads: int, heap_bytes: int) -> None:
     ]
     for owner, name, replacement in patches:
         patch.object(owner, name, replacement).start()  # fails if the name is gone
+
+
+def use_batch_scheduling() -> None:
+    """Stops the threads that start from now on from preempting others when they wake.
+
+    Where ranks share cores, gloo's reading thread would interrupt the holder of its lock, and then spin on that lock.
+    """
+    with contextlib.suppress(OSError):  # a sandbox may refuse
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _keep_heap(size: int) -> None:

@@ -24,6 +24,8 @@ def join(plan: Plan, rank: int, rendezvous: str) -> None:
     if plan.device == "cpu":
         threads = max(1, len(os.sched_getaffinity(0)) // plan.workers_per_node)
         cpu_patches.install(threads, heap_bytes=min(plan.device_memory // 2, 64 * plan.model.parameters))
+        if plan.workers_per_node > 1:
+            cpu_patches.use_batch_scheduling()
     else:
         if plan.layout.tp > 1:
             os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # starts a collective before its matmul

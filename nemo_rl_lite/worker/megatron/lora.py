@@ -54,7 +54,7 @@ class Adapters:
                 self.weight_map += [down, up]
 
     @contextmanager
-    def off(self) -> Iterator[None]:
+    def disabled(self) -> Iterator[None]:
         """Makes the model the base model for a while."""
         try:
             for adapter in self._adapters:

@@ -94,10 +94,10 @@ class MoE(MoELayer):
         if self.grouped_gemm and uses_triton(tokens):
             from nemo_rl_lite.worker.ops.expert_kernels import TritonPairs
 
-            chosen, weights = self.router.choose_fused(tokens)
+            chosen, weights = self.router.select_experts_fused(tokens)
             pairs = TritonPairs(chosen, live, first_expert, local_experts, group.size() * local_experts)
         else:
-            _, chosen, weights = self.router.choose(tokens)
+            _, chosen, weights = self.router.select_experts(tokens)
             pairs = LoopedPairs(chosen, live, first_expert, local_experts)
         context.routes[self.router.moe_index] = local_shard(chosen, group)
         gate_up = self._linear("linear_fc1", pairs, tokens)

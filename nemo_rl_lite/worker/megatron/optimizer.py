@@ -1,4 +1,4 @@
-"""Megatron's DDP buffers and distributed AdamW, and the turns that they take in memory."""
+"""Megatron's DDP buffers and distributed AdamW, whose gradients can be freed while sampling."""
 
 import math
 from collections.abc import Iterator
@@ -102,7 +102,7 @@ class Optimizer:
                 return start, {"weights": shard.detach(), **moments}
         return 0, {}
 
-    def restored(self, updates: int) -> None:
+    def finish_load(self, updates: int) -> None:
         """Brings the model and the step count in line with shards that a checkpoint was loaded into."""
         self._set_step_count(updates)
         for chained in self._chained:

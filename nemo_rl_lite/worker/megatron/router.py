@@ -43,7 +43,7 @@ class Router(torch.nn.Module):
         replayed = None
         if context.replayed_routes is not None:
             replayed = context.replayed_routes[:, self.moe_index].long()
-        scores, chosen, weights = self.choose(hidden[:, 0], replayed)
+        scores, chosen, weights = self.select_experts(hidden[:, 0], replayed)
         context.routes[self.moe_index] = chosen
         if context.aux_loss:
             weights = _AttachLoss.apply(weights, context.aux_loss(self.moe_index, scores, chosen))
@@ -55,7 +55,7 @@ class Router(torch.nn.Module):
             routing_map &= is_sent[:, None]
         return torch.zeros_like(scores).scatter(1, chosen, weights), routing_map
 
-    def choose(self, tokens: Tensor, chosen: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    def select_experts(self, tokens: Tensor, chosen: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """Returns all experts' scores, the chosen experts unless they are given, and their weights."""
         experts = self.experts
         logits = F.linear(tokens.float(), self.weight.float(), None if self.bias is None else self.bias.float())
@@ -68,7 +68,7 @@ class Router(torch.nn.Module):
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
         return scores, chosen, weights * experts.scale
 
-    def choose_fused(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def select_experts_fused(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the chosen experts and their weights, in two kernels and with no gradient."""
         from nemo_rl_lite.worker.ops import expert_kernels
 
@@ -76,7 +76,7 @@ class Router(torch.nn.Module):
             logits = torch.mm(tokens, self.weight.T, out_dtype=torch.float32)
         else:
             logits = tokens.float() @ self.weight.float().T
-        return expert_kernels.choose(logits, self.bias, self.e_score_correction_bias, self.experts)
+        return expert_kernels.select_experts(logits, self.bias, self.e_score_correction_bias, self.experts)
 
     def _within_best_groups(self, scores: Tensor) -> Tensor:
         """Returns the corrected scores, with minus infinity outside the groups whose two best experts are best."""

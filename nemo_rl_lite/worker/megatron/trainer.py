@@ -26,7 +26,7 @@ from nemo_rl_lite.worker.ops.rope import Rope
 
 
 @dataclass(frozen=True)
-class _AtHead:
+class _HeadInputs:
     """A microbatch at the output head. The tensors hold the trained tokens that this CP rank owns."""
 
     samples: Sequence[Sample]
@@ -37,14 +37,14 @@ class _AtHead:
     indices: Tensor
     """Where each token stands among the trained tokens of the whole microbatch."""
 
-    def from_all_cp_ranks(self, owned: Tensor) -> Tensor:
+    def gather_over_cp(self, owned: Tensor) -> Tensor:
         """Returns the values of all the microbatch's trained tokens, in the samples' order."""
         whole = owned.new_zeros(sum(sample.trained_tokens for sample in self.samples), *owned.shape[1:])
         whole.index_copy_(0, self.indices, owned)
         return all_reduce(whole, parallel_state.get_context_parallel_group())
 
     def logprobs(self) -> Tensor:
-        return self.from_all_cp_ranks(self.head.logprobs(self.hidden, self.ids))
+        return self.gather_over_cp(self.head.logprobs(self.hidden, self.ids))
 
     def values(self) -> dict[str, Tensor]:
         samples = self.samples
@@ -62,7 +62,7 @@ class _Objective:
     loss: Loss
     denominator: float
 
-    def at_head(self, microbatch: _AtHead) -> tuple[Tensor, dict[str, Tensor]]:
+    def gradient_and_sums(self, microbatch: _HeadInputs) -> tuple[Tensor, dict[str, Tensor]]:
         """Returns the gradient by the hidden states, and the microbatch's sums of the loss and its metrics."""
         needs = HeadNeeds.of(self.loss)
         values = microbatch.values()
@@ -79,12 +79,12 @@ class _Objective:
             return self._grad_logprobs(logprobs, {name: value[indices] for name, value in values.items()})
 
         logprobs, grad_hidden = microbatch.head.logprobs_and_gradient(microbatch.hidden, microbatch.ids, grad_logprobs)
-        losses, metrics = self._evaluate(microbatch.from_all_cp_ranks(logprobs), values)
+        losses, metrics = self._evaluate(microbatch.gather_over_cp(logprobs), values)
         sums = {name: value.sum(dtype=torch.float64) for name, value in {"loss": losses, **metrics}.items()}
         return grad_hidden, sums
 
     def _evaluate(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Mapping[str, Tensor]]:
-        if logprobs.shape[1] > 1:
+        if HeadNeeds.of(self.loss).candidates:
             values = {**values, "candidate_logprobs": logprobs[:, 1:]}
         return self.loss(logprobs[:, 0], values)
 
@@ -109,11 +109,11 @@ class Trainer:
         """Returns, for each microbatch, the log-probs of its trained tokens in the samples' order."""
         results: list[Tensor] = []
 
-        def finish(microbatch: _AtHead) -> Tensor:
+        def run_head(microbatch: _HeadInputs) -> Tensor:
             results.append(microbatch.logprobs()[:, 0])
             return microbatch.hidden.new_zeros(())
 
-        self._run(microbatches, sampling, finish, training=False)
+        self._run(microbatches, sampling, run_head, training=False)
         return [result.cpu().numpy() for result in results]
 
     def backward(
@@ -128,9 +128,9 @@ class Trainer:
         objective = _Objective(loss, denominator)
         microbatch_sums: list[dict[str, Tensor]] = []
 
-        def finish(microbatch: _AtHead) -> Tensor:
+        def run_head(microbatch: _HeadInputs) -> Tensor:
             if microbatch.samples:
-                grad_hidden, sums = objective.at_head(microbatch)
+                grad_hidden, sums = objective.gradient_and_sums(microbatch)
                 microbatch_sums.append(sums)
             else:
                 grad_hidden = torch.zeros_like(microbatch.hidden)
@@ -140,7 +140,7 @@ class Trainer:
             # DDP waits for a head with a weight of its own to get a gradient too, so it gets zeros.
             return surrogate + 0 * microbatch.head.weight[0, 0]
 
-        self._run(microbatches, sampling, finish, training=True, routing=routing)
+        self._run(microbatches, sampling, run_head, training=True, routing=routing)
         totals: Counter[str] = Counter()
         for sums in microbatch_sums:
             totals.update(dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)))
@@ -152,14 +152,14 @@ class Trainer:
         self,
         microbatches: Microbatches,
         sampling: SamplingParams,
-        finish: Callable[[_AtHead], Tensor],
+        run_head: Callable[[_HeadInputs], Tensor],
         training: bool,
         routing: BatchRouting | None = None,
     ) -> None:
         plan = self.plan
         cp_group = parallel_state.get_context_parallel_group()
 
-        def step(batches: Iterator[Sequence[Sample]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        def forward_step(batches: Iterator[Sequence[Sample]], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             samples = next(batches)
             segments = to_segments(samples)
             batch = pack(
@@ -179,12 +179,12 @@ class Trainer:
                 routing.record(samples, batch, context)
             if parallel_state.is_pipeline_last_stage():
                 hidden, head_weight = output
-                output = finish(self._at_the_head(samples, batch, sampling, hidden, head_weight))
+                output = run_head(self._head_inputs(samples, batch, sampling, hidden, head_weight))
             return output, lambda objective: (objective, 0, {})
 
         self.model.train(training)
         get_forward_backward_func()(
-            forward_step_func=step,
+            forward_step_func=forward_step,
             data_iterator=iter(microbatches),
             model=[self.model],
             num_microbatches=len(microbatches),
@@ -193,9 +193,9 @@ class Trainer:
             forward_only=not training,
         )
 
-    def _at_the_head(
+    def _head_inputs(
         self, samples: Sequence[Sample], batch: Microbatch, sampling: SamplingParams, hidden: Tensor, weight: Tensor
-    ) -> _AtHead:
+    ) -> _HeadInputs:
         plan = self.plan
         tp_group = parallel_state.get_tensor_model_parallel_group()
         trained_at = to_device(batch.trained_at, plan.device)
@@ -207,4 +207,4 @@ class Trainer:
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         head = Head(weight, sampling, tp_group, plan.head_chunk_tokens, plan.kernels.fused_head)
-        return _AtHead(samples, head, hidden.index_select(0, trained_at), targets[:, None], target_indices)
+        return _HeadInputs(samples, head, hidden.index_select(0, trained_at), targets[:, None], target_indices)

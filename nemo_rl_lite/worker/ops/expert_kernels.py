@@ -14,13 +14,15 @@ PAIR_PROGRAMS = 4
 """At most this many programs share the pairs of one expert."""
 
 
-def choose(logits: Tensor, bias: Tensor | None, correction: Tensor | None, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Returns the chosen experts and their weights as `Router.choose` does, from the logits without their bias."""
+def select_experts(
+    logits: Tensor, bias: Tensor | None, correction: Tensor | None, experts: Experts
+) -> tuple[Tensor, Tensor]:
+    """Returns the chosen experts and their weights as the `Router` does, from the logits without their bias."""
     chosen = logits.new_empty(len(logits), experts.top_k, dtype=torch.int64)
     weights = logits.new_empty(chosen.shape)
     groups, kept_groups = experts.groups or (1, 1)
     group_size = experts.count // groups
-    _choose[len(logits),](
+    _select_experts[len(logits),](
         logits, bias, correction, chosen, weights, experts.scale,
         NORMALIZED=experts.normalized, KEPT=kept_groups,
         GROUPS=groups, GROUPS_PAD=triton.next_power_of_2(groups),
@@ -90,7 +92,7 @@ def _within_best_groups(ranked, group, KEPT: tl.constexpr, GROUPS_PAD: tl.conste
 
 
 @triton.jit
-def _choose(
+def _select_experts(
     logits, bias, correction, chosen, weights, scale, NORMALIZED: tl.constexpr, KEPT: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
     GROUPS_PAD: tl.constexpr, SIZE_PAD: tl.constexpr, TOP_K_PAD: tl.constexpr,

@@ -28,7 +28,7 @@ def into_gradient(
     targets: Tensor,
     grad_logprobs: Tensor,
 ) -> Tensor:
-    (tokens, width) = logits.shape
+    tokens, width = logits.shape
     step = BLOCKS * VOCAB_BLOCK
     grid = tokens, triton.cdiv(width, step)
     _into_gradient[grid](

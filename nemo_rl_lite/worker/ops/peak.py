@@ -8,7 +8,7 @@ from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.ops.matmul import product
 
 # Dense bfloat16 TFLOP/s from NVIDIA's data sheets. The first name that is part of the device's counts.
-DATA_SHEETS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 @torch.no_grad()
@@ -17,7 +17,7 @@ def peak_flops(plan: Plan) -> float:
     if plan.settings.cluster.peak_tflops:
         return plan.settings.cluster.peak_tflops * 1e12
     if plan.device == "cuda" and plan.precision == "bfloat16":
-        for name, tflops in DATA_SHEETS.items():
+        for name, tflops in PEAK_TFLOPS.items():
             if name in torch.cuda.get_device_name():
                 return tflops * 1e12
     size = _saturating_size(plan.device)

@@ -1,3 +1,5 @@
+"""The scheduler alone, with no model."""
+
 import numpy as np
 import pytest
 
@@ -6,31 +8,39 @@ from nemo_rl_lite.protocol.types import Request
 from nemo_rl_lite.worker.generation.scheduler import SPARE_PAGE, Scheduler
 
 
+def decode(sequence, steps):
+    count = min(steps, sequence.remaining)
+    sequence.tokens += [0] * count
+    sequence.logprobs += [0.0] * count
+
+
 @pytest.mark.parametrize("seed", range(30))
-def test_every_row_finishes_and_no_page_has_two_owners(seed):
+def test_every_sequence_finishes_and_no_page_has_two_owners(seed):
     random = np.random.default_rng(seed)
-    steps, pages = int(random.choice([1, 16])), int(random.integers(16, 60))
+    steps = int(random.choice([1, 16]))
+    pages = int(random.integers(16, 60))
     prompts = [np.arange(length) for length in random.integers(1, 80, size=5)]
-    scheduler = Scheduler(pages, int(random.integers(1, 12)), 14)
-    rows = scheduler.add([Request(at % 5, prompts[at % 5], int(random.integers(1, 100)), at) for at in range(20)])
+    scheduler = Scheduler(pages, max_sequences=int(random.integers(1, 12)), table_width=14)
+    requests = [Request(index % 5, prompts[index % 5], int(random.integers(1, 100)), index) for index in range(20)]
+    sequences = scheduler.add(requests)
+    owners = [*sequences, *{sequence.prompt for sequence in sequences}]
     while scheduler.schedule(steps) or scheduler.running:
-        owners = [*rows, *{row.prompt for row in rows}]
-        assert sorted([SPARE_PAGE, *scheduler.free_pages, *(page for one in owners for page in one.pages)]) == [
-            *range(pages)
-        ]
-        for row in scheduler.running:
-            assert len(row.prompt.pages) == pages_for(len(row.prompt.tokens))
-            assert len(row.pages) >= pages_for(len(row.tokens) - 1 + steps)
-            assert row.page_table[: len(row.prompt.pages) + len(row.pages)].tolist() == row.prompt.pages + row.pages
-            count = min(steps, row.remaining)
-            row.tokens += [0] * count
-            row.logprobs += [0.0] * count
-    assert not any(row.remaining for row in rows)
+        owned = [page for owner in owners for page in owner.pages]
+        assert sorted([SPARE_PAGE, *scheduler.free_pages, *owned]) == list(range(pages))
+        for sequence in scheduler.running:
+            assert len(sequence.prompt.pages) == pages_for(len(sequence.prompt.tokens))
+            assert len(sequence.pages) >= pages_for(len(sequence.tokens) - 1 + steps)
+            all_pages = sequence.prompt.pages + sequence.pages
+            assert sequence.page_table[: len(all_pages)].tolist() == all_pages
+            decode(sequence, steps)
+    assert not any(sequence.remaining for sequence in sequences)
 
 
-def test_a_waiting_row_takes_a_finished_one_s_place_and_its_prompt_is_not_computed_again():
-    scheduler = Scheduler(100, 2, 14)
+def test_a_waiting_sequence_takes_a_finished_ones_place_and_its_prompt_is_not_prefilled_again():
+    scheduler = Scheduler(pages=100, max_sequences=2, table_width=14)
     first, second, third = scheduler.add([Request(0, np.arange(40), 9, seed) for seed in range(3)])
-    assert len(scheduler.schedule(1)) == 1 and scheduler.running == [first, second]
+    assert len(scheduler.schedule(1)) == 1
+    assert scheduler.running == [first, second]
     first.stopped = True
-    assert scheduler.schedule(1) == [] and scheduler.running == [second, third]
+    assert scheduler.schedule(1) == []
+    assert scheduler.running == [second, third]
