@@ -15,7 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -161,6 +161,7 @@ def main() -> None:
             cost = _in_new_process(measure, plan)
             counted = f"{cost.samples:7,}  {cost.cpu_seconds:11.2f}  {cost.peak_gb:7.2f}"
             print(f"{counted}  | {cost.detokenising_seconds:24.1f}s {cost.reward_seconds:7.1f}s", flush=True)
+    print(json.dumps(asdict(cost)))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """`train.py doctor`: what it prints here, and what it makes of a path that is wrong, raises or dies."""
 
+import os
 import re
 import sys
 from concurrent.futures import Future
@@ -73,7 +74,7 @@ def test_a_wrong_result_fails_and_names_its_setting_and_later_checks_go_on_witho
 def test_a_process_that_dies_is_a_failure_of_its_check_alone(tmp_path):
     result = Future()
     with Processes([{}], tmp_path / "log") as processes, pytest.raises(WorkerError) as raised:
-        processes.run(sys.exit, [(1,)])
+        processes.run(os._exit, [(1,)])
     result.set_exception(raised.value)
     assert runner._judge(KERNEL_CHECKS[0], {"qwen3": result}).summary == "with qwen3: Its process died."
 

@@ -1,6 +1,7 @@
 """The Ray actor around a Worker. Importing this is quick; the actor itself imports Megatron."""
 
 import gc
+import importlib
 import os
 import socket
 import sys
@@ -19,8 +20,8 @@ from nemo_rl_lite.preflight.memory import what_to_lower
 from nemo_rl_lite.protocol.interfaces import Call
 
 OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate")
-UNUSED_BY_WORKERS = ("wandb", "tensorboard")
-"""Megatron imports these if it can. Only the driver logs."""
+UNUSED_BY_WORKERS = ("wandb", "tensorboard", "sklearn")
+"""Megatron and transformers import these if they can, which takes over a second."""
 
 
 class Actor:
@@ -63,7 +64,8 @@ class Actor:
     def _import_worker(self) -> None:
         try:
             with _without_garbage_collection(), _hiding_modules(UNUSED_BY_WORKERS):
-                import nemo_rl_lite.worker.worker  # noqa: F401
+                importlib.import_module("nemo_rl_lite.worker.worker")
+                importlib.import_module("transformers.models.auto.modeling_auto")  # reading a config would, later
         except (OSError, ImportError, RuntimeError) as error:
             if "transformer_engine" not in traceback.format_exc():
                 raise
