@@ -7,6 +7,7 @@ of all 512 ranks at once, with random tokens.
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import resource
 import string
@@ -22,9 +23,11 @@ from typing import Any
 from benchmarks.stand_ins import StandInWorker
 from benchmarks.workloads import MODEL_CONFIGS
 from nemo_rl_lite.config.settings import nested
+from nemo_rl_lite.driver.checked_data import checked_data
 from nemo_rl_lite.driver.policy import Policy
-from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
-from nemo_rl_lite.driver.run import build_algorithm, checked_data
+from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
+from nemo_rl_lite.driver.rollout.turn_sampler import TurnSampler
+from nemo_rl_lite.driver.run import build_algorithm
 from nemo_rl_lite.driver.step_metrics import StepMetrics
 from nemo_rl_lite.driver.tracking import lines
 from nemo_rl_lite.launch.ray.cluster import connected
@@ -45,7 +48,6 @@ class Cost:
     samples: int
     cpu_seconds: float
     detokenising_seconds: float
-    reward_seconds: float
     peak_gb: float
 
 
@@ -91,10 +93,11 @@ def build_cache(plan: Plan) -> None:
 
 def measure(plan: Plan) -> Cost:
     """Must have a process of its own, since it reads that process's peak memory."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # so that detokenising can be told from what runs beside it
     data = checked_data(plan)
     folder = Path(plan.settings.output_dir)
     folder.mkdir(exist_ok=True)
-    with connected(replace(plan, device="cpu")), RewardPool(plan.settings.env, print) as reward_pool:
+    with connected(replace(plan, device="cpu")), ProcessPool(plan.settings.env) as pool:
         import ray
 
         from nemo_rl_lite.launch.ray.calls import ActorGroup
@@ -102,12 +105,10 @@ def measure(plan: Plan) -> Cost:
         stand_in = ray.remote(StandInWorker).remote()
         workers = ActorGroup(plan, [stand_in] * plan.layout.world_size, "benchmark", folder)
         policy = Policy(plan, workers, data.tokenizer)
-        algorithm: Any = build_algorithm(policy, data, reward_pool)
+        algorithm: Any = build_algorithm(policy, data, pool)
 
         apart: Counter[str] = Counter()
-        runner = algorithm.rollouts._runner
-        runner._detokenise = _timed(runner._detokenise, apart, "detokenising")
-        reward_pool.score = _timed(reward_pool.score, apart, "rewards")
+        TurnSampler._detokenise = _timed(TurnSampler._detokenise, apart, "detokenising")
         for step in range(1, algorithm.loader.steps + 1):
             apart.clear()
             started = time.process_time()
@@ -122,16 +123,16 @@ def measure(plan: Plan) -> Cost:
     assert metrics.values["train/tokens"] == samples * (plan.max_length - PROMPT_TOKENS)
     assert metrics.values["train/kl"] == 1, "The workers did not get every trained token once."
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return Cost(samples, seconds - apart.total(), apart["detokenising"], apart["rewards"], peak_bytes / 1e9)
+    return Cost(samples, seconds - apart.total(), apart["detokenising"], peak_bytes / 1e9)
 
 
 def _timed(function: Callable[..., Any], seconds: Counter[str], name: str) -> Callable[..., Any]:
-    """Returns `function`, which then adds the CPU time of all the process's threads to `seconds[name]`."""
+    """Returns `function`, which then adds the CPU time of its thread to `seconds[name]`."""
 
     def timed(*args: Any) -> Any:
-        started = time.process_time()
+        started = time.thread_time()
         result = function(*args)
-        seconds[name] += time.process_time() - started
+        seconds[name] += time.thread_time() - started
         return result
 
     return timed
@@ -150,7 +151,7 @@ def main() -> None:
     parser.add_argument("--cold-cache", action="store_true", help="the driver also builds the data's cache first")
     arguments = parser.parse_args()
     print(f"{NODES} replicas of TP {TP}; {GROUP_SIZE} completions of {arguments.new_tokens:,} tokens for each prompt")
-    print("samples  CPU seconds  peak GB  | not counted: detokenising  rewards")
+    print("samples  CPU seconds  peak GB  | not counted: detokenising")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _in_new_process(save_inputs, folder, max(arguments.prompts) * arguments.steps)
@@ -160,7 +161,7 @@ def main() -> None:
                 _in_new_process(build_cache, plan)
             cost = _in_new_process(measure, plan)
             counted = f"{cost.samples:7,}  {cost.cpu_seconds:11.2f}  {cost.peak_gb:7.2f}"
-            print(f"{counted}  | {cost.detokenising_seconds:24.1f}s {cost.reward_seconds:7.1f}s", flush=True)
+            print(f"{counted}  | {cost.detokenising_seconds:24.1f}s", flush=True)
     print(json.dumps(asdict(cost)))
 
 

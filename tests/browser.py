@@ -20,7 +20,8 @@ if __name__ == "__main__":
         if sys.argv[2:]:
             page.screenshot(path=sys.argv[2])
         seen["charts"] = page.locator("figcaption:visible").all_inner_texts()
-        seen["curve_width"] = max(curve.bounding_box()["width"] for curve in page.locator("polyline:visible").all())
+        curves = page.locator("polyline:visible").all()
+        seen["curve_width"] = max((curve.bounding_box()["width"] for curve in curves), default=0)
         page.click("summary")
         seen["charts_when_opened"] = page.locator("figcaption:visible").all_inner_texts()
         seen["tables"] = page.locator("table").evaluate_all(CELLS)

@@ -19,7 +19,7 @@ from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
 from nemo_rl_lite.preflight.hardware import local_gpus
-from nemo_rl_lite.rewards import processes
+from nemo_rl_lite.user_code import host
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or else an import starts CUDA, which no fork survives
@@ -115,8 +115,8 @@ def _serve(pipe, plan, rank, rendezvous, model_folder, environment):
 
 @contextmanager
 def forked(plan, log_folder):
-    """A `Launcher`. While it is open, reward processes are forked from the warm process too."""
-    with patch.object(processes, "CONTEXT", FORKS):
+    """A `Launcher`. While it is open, the fork server for rewards is forked from the warm process too."""
+    with patch.object(host, "CONTEXT", FORKS):
         yield lambda model_folder: Ranks(plan, model_folder)
 
 

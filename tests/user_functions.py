@@ -58,3 +58,45 @@ def halve(number: int) -> float:
         number: Any number.
     """
     return number / 2
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
+    """As for verl."""
+    is_right = solution_str.endswith(ground_truth)
+    return {"score": is_right + bonus + extra_info["level"], "acc": is_right, "pred": f"{data_source}: {solution_str}"}
+
+
+async def compute_score_async(solution_str, ground_truth):
+    return float(solution_str.endswith(ground_truth))
+
+
+def compute_score_batched(data_sources, solution_strs, ground_truths, extra_infos):
+    return [len(solution_strs) * (text == truth) for text, truth in zip(solution_strs, ground_truths, strict=True)]
+
+
+def longer_than(completions, limit, **_):
+    return [float(len(completion) > limit) for completion in completions]
+
+
+class LongerThan:
+    def __init__(self, limit):
+        self.limit = limit
+
+    async def __call__(self, completions, **_):
+        return longer_than(completions, self.limit)
+
+
+async def slow_judge(completions, **_):
+    """Scores how many of its calls were in flight. Its first completion may say what else to do."""
+    slow_judge.in_flight += 1
+    most = slow_judge.in_flight
+    try:
+        await asyncio.sleep(60 if completions[0] == "hang" else 0.5)
+    finally:
+        slow_judge.in_flight -= 1
+    if completions[0] == "exit":
+        os._exit(3)
+    return [most] * len(completions)
+
+
+slow_judge.in_flight = 0

@@ -58,7 +58,7 @@ class RolloutConfig(LoopConfig):
     num_generations_per_prompt: Count = 8
     """Samples in each prompt's group."""
     max_rollout_turns: Count = 1
-    """Turns of the model in one rollout. Each but the last may call `env.tools`."""
+    """Turns of the model in one rollout. Each but the last may call tools."""
 
     @property
     def samples_per_step(self) -> int:

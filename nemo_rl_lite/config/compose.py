@@ -33,6 +33,7 @@ OmegaConf.register_new_resolver("configs", lambda: str(CONFIGS), replace=True)
 _SCHEMA = Settings().model_dump()
 # Hydra cannot merge a list of sources with one source, so these two sections are put together here.
 _SOURCES = {f"data.{role}": _SCHEMA["data"].pop(role) for role in ("train", "validation")}
+_SCHEMA["env"]["rewards"] = None  # its default depends on whether there is an environment
 ConfigStore.instance().store("schema", _SCHEMA)
 for _name in ALGORITHMS:  # the files in configs/algorithm/ are variants of these
     ConfigStore.instance().store(_name, {"algorithm": _name}, group="algorithm", package="_global_")
@@ -146,6 +147,8 @@ def _fill_in_sources(config: DictConfig, overrides: Iterable[str]) -> None:
 
 def _is_plain_text(key: str, text: str, sweep: bool) -> bool:
     """Hydra would read the folder `007` as 7, and not read `lr=3e-5,a b` at all."""
+    if key == "env.environment" and text.startswith("{"):
+        return False
     kind = leaves()[key].annotation if key in leaves() else None
     while get_origin(kind) in (Annotated, Union, UnionType):
         kind = get_args(kind)[0]

@@ -16,7 +16,7 @@ class SourceConfig(Section):
     data_path: str | list[str] | None = None
     """A file, folder, glob, Hub id or Megatron `.bin`/`.idx` prefix, or a list of them."""
     subset: ForEachPath = None
-    """A Hub dataset's subset, such as `main`. This and the next six take a list too, with a value for each path."""
+    """A Hub dataset's subset, such as `main`. This and the next seven take a list too, with a value for each path."""
     split: ForEachPath = None
     """The split of a Hub dataset, or of a folder whose files are named by split. Unset: `train` or `validation`."""
     input_key: ForEachPath = None
@@ -29,6 +29,8 @@ class SourceConfig(Section):
     """This source's prompt file, or `none`. Unset: that of `data.default`."""
     system_prompt_file: ForEachPath = None
     """This source's system prompt file, or `none`. Unset: that of `data.default`."""
+    env_name: ForEachPath = None
+    """Which of the names in `env.environment` serves the rows that have no `environment` column."""
 
 
 class TrainSourceConfig(SourceConfig):

@@ -87,7 +87,8 @@ def leaves(section: type[Section] = Settings, prefix: str = "") -> dict[str, Any
 # These change no result. The model, tokenizer and data are told apart by their content and not by their names.
 MAY_CHANGE_ON_RESUME = (
     *("output_dir", "dry_run", "cluster", "checkpointing", "logger"),
-    *("env.timeout_seconds", "env.num_workers", "env.score_in_dry_run"),
+    *("env.timeout_seconds", "env.num_workers", "env.score_in_dry_run", "env.max_concurrency", "env.on_all_nodes"),
+    *(f"env.judge.{key}" for key in ("base_url", "api_key_variable", "requests_per_minute", "max_retries")),
     *(f"{algorithm}.{key}" for algorithm in ALGORITHMS for key in LoopConfig.model_fields),
     *(key for algorithm in ALGORITHMS.values() for key in algorithm.may_change_on_resume),
     *(f"data.{key}" for key in DataConfig.model_fields if key != "shuffle"),

@@ -11,7 +11,7 @@ import tempfile
 import threading
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
@@ -26,8 +26,9 @@ from nemo_rl_lite.data.cache.indexed_dataset import write_index
 from nemo_rl_lite.data.dataset import ROW_NUMBERS_FILE
 from nemo_rl_lite.data.formats.columns import JsonFloat
 from nemo_rl_lite.data.formats.detect import parse_row
+from nemo_rl_lite.data.formats.environments import EnvironmentNeeds, episode_start, show_tools
 from nemo_rl_lite.data.readers.records import Record
-from nemo_rl_lite.data.row import DropRow, Note
+from nemo_rl_lite.data.row import DropRow, Note, Row
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.data.tokenization.encoder import Encoder
 from nemo_rl_lite.errors import UserError
@@ -44,7 +45,7 @@ class Chunk:
     tokens: array = field(default_factory=lambda: array("i"))
     lengths: array = field(default_factory=lambda: array("i"))
     payloads: list[bytes] = field(default_factory=list)
-    """For each row, its loss mask, or for a prompt its pickled content and columns."""
+    """For each row, its loss mask, or for a prompt its pickled content, columns and any `Prompt.start`."""
     kept: bytearray = field(default_factory=bytearray)
     """For each record, whether it gave a row."""
     columns: set[str] = field(default_factory=set)
@@ -86,6 +87,7 @@ class EncodeJob:
     row_format: RowFormat
     max_length: int
     cut: bool
+    environments: Mapping[str, EnvironmentNeeds] = field(default_factory=dict)
 
     def encode(self, records: list[Record]) -> Chunk:
         chunk = Chunk()
@@ -107,8 +109,7 @@ class EncodeJob:
     def _add(self, record: Record, chunk: Chunk) -> None:
         row = parse_row(record.values, record.file_type, self.source, self.row_format)
         if self.row_format == RowFormat.PROMPTS:
-            tokens = self.encoder.prompt(row)
-            payload = _pickled((row.prompt, row.columns))
+            tokens, payload = self._prompt(row, record)
             chunk.columns.update(row.columns)
             is_empty = not tokens
             is_overlong = len(tokens) >= self.max_length
@@ -132,6 +133,15 @@ class EncodeJob:
             chunk.lengths.append(len(tokens))
             chunk.payloads.append(payload)
             chunk.kept[-1] = True
+
+    def _prompt(self, row: Row, record: Record) -> tuple[list[int], bytes]:
+        stored: tuple[Any, ...] = (row.prompt, row.columns)
+        if row.environment:
+            needs = self.environments.get(row.environment)
+            if needs:
+                show_tools(row, needs)
+            stored += (episode_start(row, record.values, self.source, needs),)
+        return self.encoder.prompt(row), _pickled(stored)
 
 
 def build_rows(folder: Path, job: EncodeJob, records: Iterable[Record]) -> dict[str, Any]:

@@ -126,6 +126,10 @@ def _check_source(settings: Settings, source: Source) -> Iterator[ConfigIssue]:
             unset = "set it to none" if name in PROMPT_FILES else "unset it"
             fix = f"{unset}, or give a list with a value for each path."
             yield _issue(settings, f"{key}.{name}", f"It has no effect on {source.path}.", fix)
+    names = source.env.environments if source.env.names_environments else {}
+    if source.env_name is not None and source.env_name not in names:
+        rule = f"env.environment has only {', '.join(names)}." if names else "env.environment gives no names."
+        yield _issue(settings, f"{key}.env_name", rule, f"unset it, or add env.environment.{source.env_name}=...")
     if source.text_key and (source.input_key or source.output_key):
         rule = "A row is plain text or has a prompt, not both."
         yield _issue(settings, f"{key}.text_key", rule, "unset it, or input_key and output_key.")

@@ -92,10 +92,10 @@ class Dataset:
 
     def prompt(self, index: int) -> Prompt:
         tokens, payload = self._read(index)
-        content, columns = pickle.loads(payload.data)
+        content, columns, *start = pickle.loads(payload.data)
         part, at = self._find(index)
         columns = dict.fromkeys(sorted(self.columns)) | columns
-        return Prompt(tokens, content, columns, part.source_of(at), part.number_of(at))
+        return Prompt(tokens, content, columns, part.source_of(at), part.number_of(at), *start)
 
     def source(self, index: int) -> str:
         part, at = self._find(index)

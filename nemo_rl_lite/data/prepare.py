@@ -1,8 +1,8 @@
 """Prepares a run's tokenizer and datasets, from the cache where it can."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from nemo_rl_lite.data.cache import format_1
 from nemo_rl_lite.data.cache.store import Cache, LegacyKey, digest
 from nemo_rl_lite.data.checks import check_data
 from nemo_rl_lite.data.dataset import Dataset, Part, TokenisedPart
+from nemo_rl_lite.data.formats.environments import EnvironmentNeeds
 from nemo_rl_lite.data.readers.files import load_hub_dataset, read_batches, read_file
 from nemo_rl_lite.data.readers.records import Record
 from nemo_rl_lite.data.report import SourceReport, report_of, unmatched_leave_out
@@ -55,12 +56,17 @@ class PreparedData:
         return changes
 
 
-def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answer: bool = True) -> PreparedData:
+def prepare(
+    plan: Plan,
+    tools: Sequence[dict[str, Any]] = (),
+    rewards_take_answer: bool = True,
+    environments: Mapping[str, EnvironmentNeeds] | None = None,
+) -> PreparedData:
     """`tools` are the schemas of `env.tools`."""
     settings = plan.settings
     if issues := check_data(settings):
         raise SettingsError(issues)
-    loader = _Loader(plan, tools, rewards_take_answer)
+    loader = _Loader(plan, tools, rewards_take_answer, environments or {})
     parts = loader.parts("train")
     train = Dataset(parts)
     validation = None
@@ -78,7 +84,14 @@ def prepare(plan: Plan, tools: Sequence[dict[str, Any]] = (), rewards_take_answe
 class _Loader:
     """Opens the cache entry of each source, and builds those that are missing."""
 
-    def __init__(self, plan: Plan, tools: Sequence[dict[str, Any]], rewards_take_answer: bool) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        tools: Sequence[dict[str, Any]],
+        rewards_take_answer: bool,
+        environments: Mapping[str, EnvironmentNeeds],
+    ) -> None:
+        self.environments = environments
         self.plan = plan
         self.settings = plan.settings
         self.cache = Cache(plan.settings.data)
@@ -137,7 +150,12 @@ class _Loader:
         legacy_recipe = format_1.recipe_of(source, self.tokenizer.identity_in_format_1, options)
         prompt_texts = (source.prompt, source.system_prompt)
         leave_out = sorted(source.leave_out)
-        recipe = (legacy_recipe, self.tokenizer.identity, prompt_texts, leave_out, data.rows_hold_markers)
+        recipe: tuple[Any, ...] = (legacy_recipe, self.tokenizer.identity, prompt_texts, leave_out)
+        recipe += (data.rows_hold_markers,)
+        has_environment = bool(source.env.environment)
+        if has_environment:
+            needs = {name: asdict(one) for name, one in self.environments.items()}
+            recipe += (sorted(source.env.environments), source.env.names_environments, source.env_name, needs)
         location = (source.path if on_hub else source.local, source.subset, split)
         hub_dataset = cache(lambda: load_hub_dataset(source))
         input_hashes: tuple[Any, ...] = ()
@@ -156,17 +174,18 @@ class _Loader:
             return legacy_recipe, *hash_inputs(lambda: format_1.files_of(source))
 
         def build(folder: Path) -> dict[str, Any]:
-            job = EncodeJob(source, self.encoder, self.settings.row_format, self.plan.max_length, self.cuts_rows)
+            job = EncodeJob(source, self.encoder, *options, self.environments)
             records = _hub_records(source, hub_dataset()) if on_hub else _file_records(source)
             metadata = build_rows(folder, job, records)
             metadata["remarks"] = [(note, None) for note in _file_notes(source)] + metadata["remarks"]
             notes = self.tokenizer.notes + [note for note, _ in metadata["remarks"]]
-            differs_from_format_1 = any(note.new_in_v2 for note in notes)
+            differs_from_format_1 = has_environment or any(note.new_in_v2 for note in notes)
             metadata["identity"] = None if differs_from_format_1 else digest((legacy_recipe, *input_hashes))
             return metadata
 
         has_new_settings = any(prompt_texts) or source.leave_out or data.rows_hold_markers is not None
-        legacy = None if has_new_settings else LegacyKey((legacy_recipe, *location), legacy_content)
+        may_be_legacy = not (has_new_settings or has_environment)
+        legacy = LegacyKey((legacy_recipe, *location), legacy_content) if may_be_legacy else None
         folder, metadata = self.cache.entry(source.path, (recipe, *location), content, build, legacy)
         files = [] if on_hub or self.cache.fast else source.files()
         self.reports[source.role].append(report_of(source.path, files, metadata))

@@ -20,6 +20,17 @@ class Prompt:
     """The name of its entry in `data_path`."""
     row: int | None = None
     """Its place there, from 0, with dropped rows counted. A cache of format 1 may not know it."""
+    start: dict[str, Any] | None = None
+    """With `env.environment`: the `environment`'s name, the `row` for its `reset`, and what else is `rendered`."""
+
+    @property
+    def environment(self) -> str | None:
+        return self.start["environment"] if self.start else None
+
+    @property
+    def tools(self) -> list[dict[str, Any]] | None:
+        """The schemas that it shows, if they are not those of `env.tools` alone."""
+        return self.start["rendered"]["variables"].get("tools") if self.start else None
 
     @property
     def names_its_source(self) -> bool:

@@ -44,6 +44,8 @@ class Row:
     """The reasoning that goes with a `reply` that is a string."""
     pretokenized: tuple[list[int], bytearray] | None = None
     """Tokens and their mask, for a row that comes with them."""
+    environment: str | None = None
+    """The name in `env.environment` of what plays the row."""
     used: set[str] = field(default_factory=set)
     """The columns that decide its tokens."""
     notes: set[Note] = field(default_factory=set)

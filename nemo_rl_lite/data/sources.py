@@ -3,11 +3,12 @@
 import glob
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from nemo_rl_lite.config.env import EnvConfig
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.data.formats.columns import normalize_name
 from nemo_rl_lite.data.splits import FORMATS, Selection, data_files, file_format, select
@@ -15,7 +16,7 @@ from nemo_rl_lite.errors import UserError
 
 KEYS = ("input_key", "output_key", "text_key")
 PROMPT_FILES = ("prompt_file", "system_prompt_file")
-PER_PATH = ("subset", "split", *KEYS, *PROMPT_FILES)
+PER_PATH = ("subset", "split", *KEYS, *PROMPT_FILES, "env_name")
 
 type Role = Literal["train", "validation"]
 
@@ -33,9 +34,11 @@ class Source:
     text_key: str | None = None
     prompt_file: str | None = None
     system_prompt_file: str | None = None
+    env_name: str | None = None
+    env: EnvConfig = field(default_factory=EnvConfig)
     leave_out: tuple[str, ...] = ()
     has_own_rewards: bool = False
-    """Whether a reward function is the user's own. Such a function may read any column."""
+    """Whether there is an environment, a judge or a reward of the user's own, which may read any column."""
     rewards_take_answer: bool = True
 
     @cached_property
@@ -117,14 +120,15 @@ def sources_of(settings: Settings, role: Role) -> list[Source]:
     section = getattr(settings.data, role)
     given = {name: getattr(section, name) for name in PER_PATH}
     leave_out = tuple(map(normalize_name, settings.data.leave_out))
-    has_own_rewards = settings.rollout is not None and any(":" in name for name in settings.env.rewards)
+    env = settings.env if settings.rollout else EnvConfig()
+    has_own_rewards = bool(env.environment) or any(":" in name or name == "judge" for name in env.rewards)
     sources = []
     for index, path in enumerate(paths_of(settings, role)):
         own = {name: value[index] if isinstance(value, list) else value for name, value in given.items()}
         for name in PROMPT_FILES:
             file = own[name] or getattr(settings.data.default, name)
             own[name] = file if file and file.lower() != "none" else None
-        sources.append(Source(role, path, **own, leave_out=leave_out, has_own_rewards=has_own_rewards))
+        sources.append(Source(role, path, **own, env=env, leave_out=leave_out, has_own_rewards=has_own_rewards))
     return sources
 
 

@@ -15,6 +15,7 @@ from nemo_rl_lite.protocol.types import Request, Routing, Sample, StopCriteria
 NLL = NegativeLogLikelihood()
 PROMPT_TOKENS = (1, 37, 600)
 """These give an empty shared prefix, a short one, and one that is split."""
+HISTORY_TOKENS = 21
 GROUP_SIZE = 4
 NEW_TOKENS = 20
 """More than the decode steps between two synchronisations with the host."""
@@ -111,13 +112,15 @@ def _sample(policy: Policy, seed: int) -> tuple[list[Sample], np.ndarray]:
     requests = []
     for group, length in enumerate(PROMPT_TOKENS):
         prompt = random.integers(VOCAB, size=length)
-        requests += [Request(group, prompt, NEW_TOKENS, int(random.integers(2**63))) for _ in range(GROUP_SIZE)]
+        for index in range(GROUP_SIZE):
+            history = random.integers(VOCAB, size=HISTORY_TOKENS * (index % 2))  # which is prefilled against the cache
+            requests.append(Request(group, prompt, NEW_TOKENS, int(random.integers(2**63)), history))
     completions = policy.sample(requests, StopCriteria())
     samples = []
     for request, completion in zip(requests, completions, strict=True):
-        tokens = np.r_[request.prompt, completion.tokens]
-        length = len(request.prompt)
-        samples.append(Sample(tokens, np.arange(len(tokens)) >= length, request.group, length, {}, completion.routing))
+        tokens = np.r_[request.prompt, request.history, completion.tokens]
+        mask = np.arange(len(tokens)) >= len(tokens) - len(completion.tokens)
+        samples.append(Sample(tokens, mask, request.group, len(request.prompt), {}, completion.routing))
     return samples, np.concatenate([completion.logprobs for completion in completions])
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,9 @@ class EvalScores:
         self._by_prompt: dict[str, list[float]] = defaultdict(list)
         """Each metric's value for each prompt."""
         self._by_source: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._by_environment: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self._rewards: dict[str | None, list[float]] = defaultdict(list)
+        """Of the scored samples, by environment."""
         self._scored_by_reward: Counter[str] = Counter()
         self._unscored = 0
 
@@ -55,10 +59,14 @@ class EvalScores:
         self._unscored += int(np.isnan(rollouts.rewards).sum())
         for group, rewards in zip(rollouts.groups, rollouts.rewards, strict=True):
             source = reported_source(group[0].prompt, self._is_mix)
+            environment = group[0].prompt.environment
+            self._rewards[environment] += rewards[~np.isnan(rewards)].tolist()
             for metric, value in self._metrics_of(group, rewards).items():
                 self._by_prompt[metric].append(value)
                 if source is not None:
                     self._by_source[source][metric].append(value)
+                if environment and rollouts.names_environments:
+                    self._by_environment[environment][metric].append(value)
 
     def report(self, settings: dict[str, Any], dropped_rows: int, folder: Path) -> None:
         """Writes `eval.json`, and shows the same scores."""
@@ -68,6 +76,8 @@ class EvalScores:
         rows = len(self._by_prompt["pass@1"])
         scores = _with_intervals(self._by_prompt)
         sources = {source: _with_intervals(by_prompt) for source, by_prompt in self._by_source.items()}
+        environments = {name: _with_intervals(by_prompt) for name, by_prompt in self._by_environment.items()}
+        mean_rewards = {name: fmean(rewards) for name, rewards in self._rewards.items() if name and rewards}
         result = {
             "format": FORMAT,
             "model": model,
@@ -77,6 +87,8 @@ class EvalScores:
             "unscored_samples": self._unscored,
             "scores": scores,
             "sources": sources,
+            "environments": environments,
+            "mean_rewards": mean_rewards,
             "settings": settings,
         }
         atomic_files.write_text(folder / "eval.json", json.dumps(result, indent=2))
@@ -86,6 +98,11 @@ class EvalScores:
         for source, source_scores in sources.items():
             say(f"\nOf those, {source}:")
             _show(source_scores)
+        for name, environment_scores in environments.items():
+            say(f"\nOf those, in the environment {name}:")
+            _show(environment_scores)
+        for name, mean_reward in mean_rewards.items():
+            say(f"The mean reward in {name} is {mean_reward:.4g}.")
         for reward, scored in self._scored_by_reward.items():
             if not scored:
                 warn(f"The reward {reward} scored no sample, so these figures come from the others alone.")
@@ -101,7 +118,7 @@ class EvalScores:
         scored = ~np.isnan(rewards)
         passed = (rewards[scored] >= self._options.pass_reward).tolist()
         metrics = {f"pass@{k}": pass_rates.pass_at(k, passed) for k in self._ks if k <= len(passed)}
-        if samples > 1 and passed:
+        if samples > 1 and passed and not group[0].prompt.environment:  # episodes may not be asked the same
             answers = [self._answer_of(transcript) for transcript in compress(group, scored)]
             metrics[f"majority@{samples}"] = pass_rates.majority(answers, passed)
         return metrics

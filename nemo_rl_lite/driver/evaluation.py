@@ -11,15 +11,15 @@ from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.config.policy import MegatronConfig
 from nemo_rl_lite.config.settings import is_under, leaves
 from nemo_rl_lite.data.dataset import Dataset
+from nemo_rl_lite.driver.checked_data import checked_data
 from nemo_rl_lite.driver.checkpoint_manager import STATE
 from nemo_rl_lite.driver.eval_scores import EvalOptions, EvalScores
 from nemo_rl_lite.driver.launcher import Launcher
 from nemo_rl_lite.driver.policy import Policy
-from nemo_rl_lite.driver.rollout.dry_run import try_rewards
+from nemo_rl_lite.driver.rollout.dry_run import try_user_code
 from nemo_rl_lite.driver.rollout.metrics import sample_lines
-from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
+from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
 from nemo_rl_lite.driver.rollout.runner import RolloutRunner
-from nemo_rl_lite.driver.run import checked_data
 from nemo_rl_lite.driver.stop_requests import as_interrupt
 from nemo_rl_lite.driver.tracking import lines
 from nemo_rl_lite.driver.tracking.console import say, warn
@@ -57,18 +57,19 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], options: Eva
             warn(f"{warning}.")
         rows = data.validation or data.train
         if plan.settings.dry_run:
-            try_rewards(plan, data, steps=1)
+            try_user_code(plan, data, steps=1)
             say(f"The dry run found nothing wrong. {len(rows.first(options.rows)):,} rows would be scored.")
             return
         _point_to_trained_model(source, Path(plan.settings.output_dir, "hf"))
         weights = hub.fetch_weights(plan.model_name)
         folder = _new_folder(plan.settings.output_dir)
         with (
-            RewardPool(plan.settings.env, warn) as reward_pool,
+            ProcessPool(plan.settings.env, plan.settings.cluster.num_nodes) as pool,
             launcher(plan, folder.absolute() / "logs") as start_workers,
             start_workers(weights) as workers,
+            pool.on_nodes_of(workers),
         ):
-            runner = RolloutRunner(Policy(plan, workers, data.tokenizer), reward_pool)
+            runner = RolloutRunner(Policy(plan, workers, data.tokenizer), pool)
             scores = _run_eval(runner, rows, options, folder)
     used_settings = plan.settings.model_dump()
     used_settings["policy"]["model_name"] = source  # a checkpoint's export is gone by now

@@ -2,21 +2,21 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.algorithms.base import Algorithm, RolloutAlgorithm
-from nemo_rl_lite.data.prepare import PreparedData, prepare
-from nemo_rl_lite.data.tokenization.completions import CompletionReader
+from nemo_rl_lite.data.prepare import PreparedData
 from nemo_rl_lite.driver import output_checks
+from nemo_rl_lite.driver.checked_data import checked_data
 from nemo_rl_lite.driver.checkpoint_manager import CheckpointManager, Progress, read_state
 from nemo_rl_lite.driver.dataloader import DataLoader
 from nemo_rl_lite.driver.launcher import BackgroundLaunch, Launcher
 from nemo_rl_lite.driver.policy import Policy
-from nemo_rl_lite.driver.rollout.dry_run import try_rewards
-from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
+from nemo_rl_lite.driver.rollout.dry_run import try_user_code
+from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
 from nemo_rl_lite.driver.rollout.runner import RolloutRunner
 from nemo_rl_lite.driver.rollout.source import RolloutSource
 from nemo_rl_lite.driver.run_directory import RunDirectory, identity_of
@@ -31,7 +31,7 @@ from nemo_rl_lite.models.fingerprint import model_fingerprint
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import host_memory
 from nemo_rl_lite.preflight.end_tokens import untrained_ends
-from nemo_rl_lite.rewards import functions, tools
+from nemo_rl_lite.rewards import functions
 from nemo_rl_lite.storage import checksums
 
 
@@ -46,7 +46,7 @@ class PreparedRun:
     steps: int
     batch_limit: int | None = None
     functions: dict[str, str] = field(default_factory=dict)
-    """A digest of each reward's and tool's file."""
+    """A digest of the file of each reward, tool and environment."""
 
     @property
     def is_finished(self) -> bool:
@@ -102,12 +102,12 @@ def prepared(
         identity = identity_of(plan, data, model_fingerprint(model_folder) if model_folder else None)
         directory.check_identity(identity, data, settings.data.resume_with_new_tokens)
         facts = summary.plan_facts(plan, data)
-        digests = functions.digests([*settings.env.rewards, *settings.env.tools] if settings.rollout else [])
+        digests = functions.digests(settings.env.code if settings.rollout else [])
         ready = PreparedRun(plan, data, directory, identity, facts["steps"], facts["batch_limit"], digests)
         if not ready.is_finished:
             _check_room_for_models(ready)
         if settings.dry_run:
-            try_rewards(plan, data, ready.steps)
+            try_user_code(plan, data, ready.steps)
         if not directory.has_started or not (settings.dry_run or ready.is_finished):
             directory.write_plan(plan, data, facts)
         if announce:
@@ -118,19 +118,6 @@ def prepared(
             for warning in warnings:
                 warn(f"{warning}.")
         yield ready
-
-
-def checked_data(plan: Plan) -> PreparedData:
-    """Prepares the data, and makes the checks of rewards and tools that need the rows and the template."""
-    env = plan.settings.env
-    rewards = env.rewards if plan.settings.rollout else []
-    takes_answer = not rewards or any(functions.takes(name, "answer") for name in rewards)
-    data = prepare(plan, [tools.schema_of(name) for name in env.tools], takes_answer)
-    for name in rewards:
-        functions.check_columns(name, functions.load(name), data.train.columns)
-    if env.tools and data.tokenizer.template:
-        CompletionReader(data.tokenizer).check_tools()
-    return data
 
 
 def _check_room_for_models(ready: PreparedRun) -> None:
@@ -160,12 +147,15 @@ def _train_with_restarts(ready: PreparedRun, launch: BackgroundLaunch, started: 
         start_workers = launch.wait()
         if stop.received:
             raise Stopped(f"Stopped before any step, {stop.reason()}.")
-        reward_pool = stack.enter_context(RewardPool(settings.env, warn)) if settings.rollout else None
+        pool = stack.enter_context(ProcessPool(settings.env, settings.cluster.num_nodes)) if settings.rollout else None
         for restarts_left in range(settings.cluster.max_restarts, -1, -1):
             try:
-                with start_workers(hub.fetch_weights(ready.plan.model_name)) as workers:
+                with (
+                    start_workers(hub.fetch_weights(ready.plan.model_name)) as workers,
+                    pool.on_nodes_of(workers) if pool else nullcontext(),
+                ):
                     policy = Policy(ready.plan, workers, ready.data.tokenizer)
-                    return _train(ready, policy, reward_pool, checkpoints, stop)
+                    return _train(ready, policy, pool, checkpoints, stop)
             except WorkerError as error:
                 if not restarts_left:
                     raise
@@ -192,7 +182,7 @@ def _resume_point(
 def _train(
     ready: PreparedRun,
     policy: Policy,
-    reward_pool: RewardPool | None,
+    pool: ProcessPool | None,
     checkpoints: CheckpointManager,
     stop: StopRequests,
 ) -> None:
@@ -212,7 +202,7 @@ def _train(
         directory.note_saved()
     for warning in directory.note_functions(ready.functions, progress.step):
         warn(warning)
-    algorithm = build_algorithm(policy, ready.data, reward_pool)
+    algorithm = build_algorithm(policy, ready.data, pool)
     with RunLogger(ready.plan.settings, progress.step, ready.steps, progress.metrics) as log:
         progress = train(algorithm, progress, log, checkpoints, stop)
         _save_and_export(policy, progress, checkpoints, directory.folder / "hf")
@@ -221,13 +211,13 @@ def _train(
     say(f"Done.{early} The model is in {directory.folder / 'hf'}")
 
 
-def build_algorithm(policy: Policy, data: PreparedData, reward_pool: RewardPool | None) -> Algorithm[Any]:
+def build_algorithm(policy: Policy, data: PreparedData, pool: ProcessPool | None) -> Algorithm[Any]:
     algorithm_class = policy.plan.settings.algorithm_class
     loader = DataLoader(policy.plan, len(data.train))
     if not issubclass(algorithm_class, RolloutAlgorithm):
         return algorithm_class(policy, data, loader)
-    assert reward_pool
-    rollouts = RolloutSource(RolloutRunner(policy, reward_pool), data, loader)
+    assert pool
+    rollouts = RolloutSource(RolloutRunner(policy, pool), data, loader)
     return algorithm_class(policy, data, loader, rollouts)
 
 

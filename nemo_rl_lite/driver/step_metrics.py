@@ -38,7 +38,10 @@ class StepMetrics:
         """Adds the time within to `time/<phase>`."""
         started = time.perf_counter()
         yield
-        self._seconds[phase] += time.perf_counter() - started
+        self.add_time(phase, time.perf_counter() - started)
+
+    def add_time(self, phase: str, seconds: float) -> None:
+        self._seconds[phase] += seconds
 
     @contextmanager
     def forward_pass(self, batches: Iterable[PlacedBatch]) -> Iterator[None]:

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, cast
 
 from nemo_rl_lite.errors import RunError, WorkerError, WorkerLost
 from nemo_rl_lite.protocol.interfaces import Call, TrainCalls
+from nemo_rl_lite.user_code.host import Host
 
 
 @dataclass(eq=False)
@@ -74,6 +75,10 @@ class WorkerGroup(ABC):
     ) -> list[Result]:
         """Calls a method on every rank, and waits for every rank's result."""
         return self.wait_all([self.submit([rank], method, *args, **kwargs) for rank in range(self.size)])
+
+    def other_hosts(self, prepare: Callable[[], object]) -> AbstractContextManager[Sequence[Host]]:
+        """Opens a host for users' code on each of the workers' nodes but the driver's own."""
+        return nullcontext(())
 
     @abstractmethod
     def _send(self, rank: int, call: Call) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from nemo_rl_lite.data.checks import check_data
 from nemo_rl_lite.errors import ConfigIssue, SettingsError
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.preflight import memory, model_rules, rules
+from nemo_rl_lite.preflight import env_rules, memory, model_rules, rules
 from nemo_rl_lite.preflight.hardware import find_hardware
 from nemo_rl_lite.preflight.host_checks import check_host
 from nemo_rl_lite.preflight.schema import parse_settings
@@ -20,9 +20,9 @@ def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = T
     settings, malformed = parse_settings(given)
     hardware, issues = find_hardware(settings)
     model, unreadable = model_rules.read_model(settings)
-    issues += [*unreadable, *rules.check_settings(settings), *check_host(settings)]
+    issues += [*unreadable, *rules.check_settings(settings), *env_rules.check_settings(settings), *check_host(settings)]
     if with_data:
-        issues += [*check_data(settings), *rules.check_functions(settings)]
+        issues += [*check_data(settings), *env_rules.check_code(settings)]
     if model:
         issues += model_rules.check_model(settings, model)
     # A malformed value was replaced by its default, of which no more need be said.

@@ -1,13 +1,11 @@
-"""Checks that need only the settings, and the reward functions and tools that they name."""
+"""Checks that need only the settings."""
 
 from collections.abc import Iterator
 
 from nemo_rl_lite.config.settings import Settings
-from nemo_rl_lite.data.checks import peek_columns
-from nemo_rl_lite.errors import ConfigIssue, UserError
+from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.planning.layout import Layout, Padding, round_up
 from nemo_rl_lite.preflight.unused_settings import check_unused
-from nemo_rl_lite.rewards import functions, tools
 
 MEGATRON = "policy.megatron_cfg"
 
@@ -61,40 +59,9 @@ def _check_rollouts(settings: Settings) -> Iterator[ConfigIssue]:
     rollout = settings.rollout
     if not rollout:
         return
-    env = settings.env
     samples = rollout.samples_per_step
     batch_size = settings.policy.train_global_batch_size
     if batch_size and samples % batch_size:
         prompts = rollout.num_prompts_per_step
         rule = f"It must divide a step's {samples} samples ({prompts} prompts x their generations)."
         yield issue_with_value(settings, "policy.train_global_batch_size", rule, samples)
-    if env.reward_weights is not None and len(env.reward_weights) != len(env.rewards):
-        rule = f"There are {len(env.rewards)} rewards."
-        yield issue_with_value(settings, "env.reward_weights", rule, [1] * len(env.rewards))
-    if env.tools and rollout.max_rollout_turns == 1:
-        rule = "With one turn the model would never see a tool's result."
-        yield issue_with_value(settings, f"{settings.algorithm}.max_rollout_turns", rule, 3)
-
-
-def check_functions(settings: Settings) -> Iterator[ConfigIssue]:
-    """Imports each reward function and tool, and checks the rewards' arguments against the data's columns."""
-    if not settings.rollout:
-        return
-    columns = peek_columns(settings)
-    for name in settings.env.rewards:
-        try:
-            reward = functions.load(name)
-            if columns is not None:
-                functions.check_columns(name, reward, columns)
-        except UserError as error:
-            fix = f"mend it, or name another: {', '.join(functions.BUILT_IN)}, module:function or file.py:function."
-            yield ConfigIssue("env.rewards", name, str(error), fix)
-    for name in settings.env.tools:
-        try:
-            tools.schema_of(name)
-        except UserError as error:
-            yield ConfigIssue(
-                "env.tools", name, str(error), "mend it; examples/calculator/tool.py shows one that works."
-            )
-    if len(set(map(functions.short_name, settings.env.tools))) < len(settings.env.tools):
-        yield ConfigIssue("env.tools", settings.env.tools, "Two have the same name.", "rename one.")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from nemo_rl_lite.algorithms import ALGORITHMS
 from nemo_rl_lite.config.settings import Settings, is_under, leaves
 from nemo_rl_lite.errors import ConfigIssue
+from nemo_rl_lite.rewards.reward import JUDGE
 
 ROLLOUT_KEYS = ("env", "policy.generation", "policy.router_replay", "logger.num_samples_per_step")
 
@@ -15,6 +16,7 @@ type Unused = Iterator[tuple[str, str]]
 def check_unused(settings: Settings) -> Iterator[ConfigIssue]:
     unused = [
         *_by_algorithm(settings),
+        *_in_env(settings),
         *_without_validation(settings),
         *_in_megatron(settings),
         *_in_checkpointing(settings),
@@ -37,9 +39,17 @@ def _by_algorithm(settings: Settings) -> Unused:
     if not settings.rollout:
         for key in ROLLOUT_KEYS:
             yield key, cause
-    elif not settings.env.tools:
-        yield f"{settings.algorithm}.max_rollout_turns", "no env.tools"
     yield from settings.algorithm_class.unused_settings(settings).items()
+
+
+def _in_env(settings: Settings) -> Unused:
+    env = settings.env
+    if not env.environment:
+        yield "env.environment_kwargs", "no env.environment"
+        if not env.tools:
+            yield f"{settings.algorithm}.max_rollout_turns", "no env.tools and no env.environment"
+    if JUDGE not in env.rewards:
+        yield "env.judge", "no judge in env.rewards"
 
 
 def _without_validation(settings: Settings) -> Unused:

@@ -12,6 +12,23 @@ from nemo_rl_lite.protocol.losses import Loss
 from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, StopCriteria, Update
 
 
+@dataclass(frozen=True)
+class Pause:
+    """When a replica comes back to the driver although it has unfinished requests. 0 turns a rule off."""
+
+    at_unfinished: int = 0
+    """Once no more than this many are left. Replicas that share experts would get out of step by it."""
+    after_bursts: int = 0
+    """After this many bursts of decode steps."""
+
+    def is_due(self, bursts: int, unfinished: int) -> bool:
+        has_room = self.at_unfinished > 0 and unfinished <= self.at_unfinished
+        return has_room or bursts == self.after_bursts
+
+
+NEVER = Pause()
+
+
 class GenerationCalls(Protocol):
     """Calls on the ranks of one replica, which is a whole copy of the model."""
 
@@ -19,13 +36,16 @@ class GenerationCalls(Protocol):
         self,
         requests: Sequence[Request],
         sampling: SamplingParams,
-        stops: StopCriteria,
+        stops: StopCriteria | None,
         continues: bool,
-        leave_unfinished: int = 0,
+        pause: Pause = NEVER,
+        ended: Sequence[int] = (),
     ) -> dict[int, Completion]:
-        """Adds requests, and decodes until at most `leave_unfinished` are left. Returns those that ended, by seed.
+        """Adds requests, and decodes until all are finished or `pause` is due. Returns the finished ones by seed.
 
-        With `continues` the replica keeps its KV cache and its unfinished requests from the call before.
+        With `continues` the replica keeps its KV cache and its unfinished requests from the call before. `ended` has
+        the seeds of samples that will take no more turns, whose part of the cache is then free. Without `stops`, the
+        last ones hold.
         """
 
 

@@ -101,7 +101,7 @@ class Request:
     max_new_tokens: int
     seed: int
     """From 0 to 2**63 - 1, and different for each sample. A later turn of a sample has the same."""
-    history: tuple[int, ...] = ()
+    history: Sequence[int] | np.ndarray = ()
     """What follows the prompt already: earlier turns and tool output."""
 
 

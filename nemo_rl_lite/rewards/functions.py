@@ -1,10 +1,11 @@
-"""Finds the function that an entry of `env.rewards` or `env.tools` names."""
+"""Finds the function or class that an entry of `env.rewards`, `env.tools` or `env.environment` names."""
 
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterable
+import zlib
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -20,7 +21,6 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "format": format_reward,
     "length": length_reward,
 }
-ALWAYS_GIVEN = frozenset({"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"})
 
 
 def load(name: str) -> Callable[..., Any]:
@@ -38,7 +38,7 @@ def load(name: str) -> Callable[..., Any]:
         raise UserError(f"Importing {source} raised {type(error).__name__}: {error}") from None
     function = getattr(module, attribute, None)
     if not callable(function):
-        raise UserError(f"{source} has no function {attribute}.")
+        raise UserError(f"{source} has no function or class {attribute}.")
     return function
 
 
@@ -48,27 +48,34 @@ def short_name(name: str) -> str:
 
 def digests(names: Iterable[str]) -> dict[str, str]:
     """Returns a digest of the file that each of the user's own functions is named in."""
-    sources = {name: _import(name.rpartition(":")[0]).__file__ for name in names if name not in BUILT_IN}
+    sources = {name: _import(name.rpartition(":")[0]).__file__ for name in names if ":" in name}
     return {name: file_digest(Path(file))[:32] for name, file in sources.items() if file}
 
 
-def check_columns(name: str, reward: Callable[..., Any], columns: Collection[str]) -> None:
-    for parameter in inspect.signature(reward).parameters.values():
-        required = parameter.default is parameter.empty and parameter.kind.name not in ("VAR_POSITIONAL", "VAR_KEYWORD")
-        if required and parameter.name not in {*ALWAYS_GIVEN, *columns}:
-            has = ", ".join(sorted(columns)) or "none beside the prompt"
-            raise UserError(f"The reward {name} needs the column {parameter.name!r}, and the data has {has}.")
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def takes(name: str, column: str) -> bool:
-    return column in inspect.signature(load(name)).parameters
+def takes_any(function: Callable[..., Any]) -> bool:
+    """Whether it has `**kwargs`."""
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in inspect.signature(function).parameters.values())
+
+
+def required(function: Callable[..., Any]) -> list[str]:
+    """Returns the names of the arguments that have no default."""
+    return [
+        parameter.name
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.default is parameter.empty and not parameter.kind.name.startswith("VAR_")
+    ]
 
 
 def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """Returns those of the arguments that the function takes."""
+    if takes_any(function):
+        return dict(arguments)
     parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+    return {name: value for name, value in arguments.items() if name in parameters}
 
 
 @cache
@@ -79,7 +86,9 @@ def _import(source: str) -> ModuleType:
         sys.path.append(folder)
     if not source.endswith(".py"):
         return importlib.import_module(source)
-    spec = importlib.util.spec_from_file_location(f"user_file_{len(sys.modules)}_{Path(source).stem}", source)
+    # The same in every process, so that the file's objects can be pickled in one and read in another.
+    module_name = f"user_file_{zlib.crc32(source.encode()):08x}_{Path(source).stem.replace('.', '_')}"
+    spec = importlib.util.spec_from_file_location(module_name, source)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     sys.modules[spec.name] = module

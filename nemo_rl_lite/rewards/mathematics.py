@@ -1,7 +1,9 @@
 """The built-in `math` reward."""
 
+import atexit
 import logging
 import math
+import multiprocessing
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -17,6 +19,7 @@ from nemo_rl_lite.rewards.text import Completion, parse_completion
 SECONDS = 3
 """The time for `math-verify` to parse one expression, and again to compare two."""
 
+_HELPER_LOCK = threading.Lock()
 _UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(rf"(?P<minus>[-\u2212])?(?:\\?[$€£¥₹])?(?P<top>{_UNSIGNED})(?:/(?P<bottom>0*[1-9]\d*))?")
 _LONGEST_NUMBER = 1000
@@ -141,10 +144,13 @@ def _equal(reference: str, given: str) -> bool | None:
             return False
     if threading.current_thread() is threading.main_thread():
         return _verify(reference, given)
-    try:  # its time-out is a signal, which only a main thread gets
-        return _helper_process().schedule(_verify, (reference, given), timeout=10 * SECONDS).result()
-    except TimeoutError:
-        return None
+    with _HELPER_LOCK:  # its time-out is a signal, which only a main thread gets
+        try:
+            return _helper_process().apply_async(_verify, (reference, given)).get(10 * SECONDS)
+        except multiprocessing.TimeoutError:
+            _helper_process().terminate()
+            _helper_process.cache_clear()
+            return None
 
 
 def _boxed(text: str) -> str:
@@ -179,6 +185,6 @@ def _verify(reference: str, given: str) -> bool | None:
 
 @cache
 def _helper_process() -> Any:
-    from nemo_rl_lite.rewards.processes import start_pool
-
-    return start_pool(1)
+    pool = multiprocessing.get_context("spawn").Pool(1)
+    atexit.register(pool.terminate)
+    return pool

@@ -17,7 +17,9 @@ def text_of(completion: Completion) -> str:
     """Returns a string as it is, and of messages the last of the model's turns."""
     if isinstance(completion, str):
         return completion
-    return next((turn.get("content") or "" for turn in reversed(completion) if turn.get("role") != "tool"), "")
+    return next(
+        (turn.get("content") or "" for turn in reversed(completion) if turn.get("role") not in ("tool", "user")), ""
+    )
 
 
 def parse_completion(completion: Completion) -> Reply:

@@ -1,6 +1,6 @@
 """The functions of `env.tools`: what the model is told of them, and how its calls are read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,14 +11,18 @@ from nemo_rl_lite.rewards import functions
 
 @cache
 def schema_of(name: str) -> dict[str, Any]:
+    return schema_of_function(functions.load(name), functions.short_name(name))
+
+
+def schema_of_function(function: Callable[..., Any], name: str) -> dict[str, Any]:
     """Returns a tool's JSON schema, which `transformers` reads from its type annotations and docstring."""
     from transformers.utils import chat_template_utils as templates
 
     try:
-        schema = templates.get_json_schema(functions.load(name))
+        schema = templates.get_json_schema(function)
     except (templates.DocstringParsingException, templates.TypeHintParsingException) as error:
         raise UserError(str(error)) from None
-    schema["function"]["name"] = functions.short_name(name)
+    schema["function"]["name"] = name
     return schema
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.batch import Shard
-from nemo_rl_lite.protocol.interfaces import GenerationCalls, TrainCalls
+from nemo_rl_lite.protocol.interfaces import NEVER, GenerationCalls, Pause, TrainCalls
 from nemo_rl_lite.protocol.losses import Loss
 from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, StopCriteria, Update
 from nemo_rl_lite.storage import checksums
@@ -30,6 +30,7 @@ class Worker(GenerationCalls, TrainCalls):
         self.rank = rank
         self.backend: TrainBackend = MegatronBackend(plan, rank, rendezvous, model_folder)
         self.sampler: GenerationBackend = self.backend.build_sampler()
+        self._is_sampling = False
         self._stored_logprobs: dict[str, dict[int, np.ndarray]] = {}
         """By name, and then by the shard's key. Only ranks that hold the head have any."""
 
@@ -37,20 +38,23 @@ class Worker(GenerationCalls, TrainCalls):
         self,
         requests: Sequence[Request],
         sampling: SamplingParams,
-        stops: StopCriteria,
+        stops: StopCriteria | None,
         continues: bool,
-        leave_unfinished: int = 0,
+        pause: Pause = NEVER,
+        ended: Sequence[int] = (),
     ) -> dict[int, Completion]:
-        self.backend.prepare_for_sampling()
-        return self.sampler.sample(requests, sampling, stops, continues, leave_unfinished)
+        if not self._is_sampling:  # once only: it is a collective, and later calls do not go to all replicas alike
+            self.backend.prepare_for_sampling()
+            self._is_sampling = True
+        return self.sampler.sample(requests, sampling, stops, continues, pause, ended)
 
     def logprobs(self, shard: Shard, sampling: SamplingParams, reference: bool) -> np.ndarray | None:
-        self.sampler.release()
+        self._end_sampling()
         results = self.backend.logprobs([shard.microbatches()], sampling, reference)
         return None if results is None else results[0]
 
     def store_logprobs(self, name: str, sampling: SamplingParams, reference: bool, *shards: Shard) -> None:
-        self.sampler.release()
+        self._end_sampling()
         if reference:
             shards = tuple(shard.without_routing() for shard in shards)
         results = self.backend.logprobs([shard.microbatches() for shard in shards], sampling, reference)
@@ -66,7 +70,7 @@ class Worker(GenerationCalls, TrainCalls):
         denominator: float,
         learning_rate: float,
     ) -> Update:
-        self.sampler.release()
+        self._end_sampling()
         microbatches = self._with_stored_logprobs(shard, stored).microbatches()
         sums, expert_imbalance = self.backend.forward_backward(microbatches, sampling, loss, denominator)
         started = time.perf_counter()
@@ -75,7 +79,7 @@ class Worker(GenerationCalls, TrainCalls):
         return Update(sums, grad_norm, time.perf_counter() - started, self._peak_memory(), expert_imbalance)
 
     def export_weights(self, folder: Path, base_model: str) -> None:
-        self.sampler.release()
+        self._end_sampling()
         with naming(folder):
             self.backend.export_weights(folder, base_model)
 
@@ -89,7 +93,7 @@ class Worker(GenerationCalls, TrainCalls):
         return self.backend.saving_progress()
 
     def load(self, folder: Path) -> None:
-        self.sampler.release()
+        self._end_sampling()
         self.backend.load(folder)
 
     def checksums(self, files: list[Path]) -> dict[Path, int]:
@@ -105,6 +109,10 @@ class Worker(GenerationCalls, TrainCalls):
     def stop_profile(self, file: Path) -> None:
         self._profiler.stop()
         self._profiler.export_chrome_trace(str(file))
+
+    def _end_sampling(self) -> None:
+        self.sampler.release()
+        self._is_sampling = False
 
     def _with_stored_logprobs(self, shard: Shard, names: Sequence[str]) -> Shard:
         for name, by_key in self._stored_logprobs.items():

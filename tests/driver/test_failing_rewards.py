@@ -10,11 +10,12 @@ import pytest
 
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.config.settings import EnvConfig
-from nemo_rl_lite.driver.rollout.reward_pool import RewardPool, TrainerState
+from nemo_rl_lite.driver.rollout.scores import TrainerState
 from nemo_rl_lite.errors import RunError
 from tests.data.fixtures import write_jsonl
 from tests.jobs import GRPO, REWARDS, assert_same_run, stop_after
 from tests.launch.running import wait_until
+from tests.rollouts import scoring
 
 STATE = TrainerState()
 SIX_STEPS = GRPO | {"grpo.max_num_steps": 6}
@@ -42,8 +43,8 @@ def reward(tmp_path):
 
 def scored(names, *groups, **settings):
     warnings = []
-    with RewardPool(EnvConfig(rewards=names, **{"num_workers": 1} | settings), warnings.append) as pool:
-        return pool.score([{"completions": list(group)} for group in groups], STATE), warnings
+    with scoring(EnvConfig(rewards=names, **{"num_workers": 1} | settings), warnings.append) as score:
+        return score([{"completions": list(group)} for group in groups], STATE), warnings
 
 
 def test_a_group_is_tried_again_whole_and_then_fails_whole(reward):

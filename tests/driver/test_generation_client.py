@@ -28,7 +28,7 @@ class TimedReplicas(WorkerGroup):
         self.most_held = 0
 
     def _send(self, rank, call):
-        requests, _, _, continues, leave_unfinished = call.args
+        requests, _, _, continues, pause, _ = call.args
         remaining = self.remaining[rank]
         assert continues or not remaining, "It would drop unfinished requests."
         for request in requests:
@@ -37,7 +37,7 @@ class TimedReplicas(WorkerGroup):
         self.most_held = max(self.most_held, len(remaining))
         ended = {}
         ticks = 0
-        while len(remaining) > leave_unfinished:
+        while remaining and not (ticks and pause.is_due(ticks, len(remaining))):
             ticks += 1
             for seed in list(remaining):
                 remaining[seed] -= 1

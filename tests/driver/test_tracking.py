@@ -16,7 +16,8 @@ from nemo_rl_lite.data.tokenization.completions import CompletionReader
 from nemo_rl_lite.driver import step_metrics
 from nemo_rl_lite.driver.generation_client import GenerationClient
 from nemo_rl_lite.driver.policy import Policy
-from nemo_rl_lite.driver.rollout.reward_pool import RewardPool
+from nemo_rl_lite.driver.rollout import group_player, runner
+from nemo_rl_lite.driver.rollout.scores import ScoreKeeper
 from nemo_rl_lite.driver.rollout.source import RolloutSource
 from nemo_rl_lite.driver.run import run
 from nemo_rl_lite.driver.tracking import lines
@@ -162,13 +163,12 @@ def slow_down_the_optimizer(worker):
 
 def test_time_is_counted_under_the_phase_that_took_it(job, monkeypatch):
     clock = SkippingClock()
-    monkeypatch.setattr(step_metrics, "time", clock)
-    clock.slow_down(monkeypatch, GenerationClient, "sample", 2_000)
-    clock.slow_down(monkeypatch, RewardPool, "score", 4_000)
+    for module in (step_metrics, runner, group_player):
+        monkeypatch.setattr(module, "time", clock)
+    clock.slow_down(monkeypatch, GenerationClient, "open_session", 2_000)
+    clock.slow_down(monkeypatch, ScoreKeeper, "add_up", 4_000)
     clock.slow_down(monkeypatch, Policy, "store_logprobs", 8_000)
-    clock.slow_down(
-        monkeypatch, TrainClient, "train_step", 17_000
-    )  # of which the worker says 1,000 are the optimizer's
+    clock.slow_down(monkeypatch, TrainClient, "train_step", 17_000)  # of which 1,000 are the optimizer's
     clock.slow_down(monkeypatch, RolloutSource, "log", 32_000)  # in no phase
 
     @contextmanager

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
 
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.data.cache.store import Cache
@@ -12,12 +11,11 @@ from nemo_rl_lite.data.row import Row
 from nemo_rl_lite.data.tokenization.completions import CompletionReader
 from nemo_rl_lite.data.tokenization.encoder import Encoder
 from nemo_rl_lite.data.tokenization.tokenizer import load_tokenizer
-from nemo_rl_lite.driver.generation_client import GenerationClient
-from nemo_rl_lite.protocol.types import Completion
 from nemo_rl_lite.replies import Reply, parse
 from tests.data.fixtures import TEMPLATE, assistant, save_model, user, write_jsonl
 from tests.data.trl_templates import TEMPLATES
 from tests.jobs import GRPO, REWARDS, Job
+from tests.rollouts import script_the_model
 from tests.tiny import save_tiny_model
 
 CHAT = ("<|im_start|>", "<|im_end|>")
@@ -87,15 +85,7 @@ def scripted(tmp_path, monkeypatch):
     def run(template, tokens, turns, settings):
         model = save_tiny_model("qwen2", tmp_path / "model")
         save_model(model, template=template, text="", tokens=tokens)
-        script = iter(turns)
-        tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
-
-        def sample(client, requests, sampling, stops, continues):
-            said = np.array(tokenizer.encode(next(script), add_special_tokens=False).ids)
-            assert said[-1] in stops.token_ids
-            return [Completion(said, np.zeros(len(said), np.float32), True) for _ in requests]
-
-        monkeypatch.setattr(GenerationClient, "sample", sample)
+        script_the_model(monkeypatch, lambda episode: turns[len(episode.turns)])
         rows = write_jsonl(tmp_path / "rows.jsonl", [{"question": "Half of 18?", "answer": 9.0}])
         sizes = {"grpo.max_num_steps": 1, "grpo.num_prompts_per_step": 1, "policy.generation.max_new_tokens": 2048}
         rewards = {"env.rewards": ["format", "exact_match", "math"]}

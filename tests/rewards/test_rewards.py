@@ -9,13 +9,16 @@ import pytest
 from nemo_rl_lite.config.settings import EnvConfig
 from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.driver.rollout.episode import Episode, reward_arguments
-from nemo_rl_lite.driver.rollout.reward_pool import RewardPool, TrainerState
+from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
+from nemo_rl_lite.driver.rollout.scores import TrainerState
+from nemo_rl_lite.driver.rollout.tool_caller import ToolCaller
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.protocol.types import Completion
 from nemo_rl_lite.rewards import exact_match_reward, format_reward, length_reward, math_reward
 from nemo_rl_lite.rewards.tools import calls_in
 from tests.data.fixtures import assistant
 from tests.jobs import REWARDS, ROOT
+from tests.rollouts import scoring
 
 GSM8K = ROOT.parent / "shared/data/gsm8k/test.jsonl"
 STATE = TrainerState(global_step=7, max_completion_length=4)
@@ -74,20 +77,20 @@ def test_each_failure_is_counted_and_costs_only_its_own_group():
     warnings = []
     groups = [*sound, ["nan", "2"], ["1", "raise"], ["hang", "3"], ["exit", "4"]]
     config = EnvConfig(rewards=[f"{REWARDS}:moody"], timeout_seconds=1.5, num_workers=2)
-    with RewardPool(config, warnings.append) as pool:
-        scores = pool.score([{"completions": group} for group in groups], STATE)
+    with scoring(config, warnings.append) as score:
+        scores = score([{"completions": group} for group in groups], STATE)
         np.testing.assert_equal(scores.total, [[-1, np.nan], [1, 2], [3, 4], [5, 6], [np.nan, 2], *[[np.nan] * 2] * 3])
         assert scores.failures == 7
         assert "failed on 7 of 16" in warnings[0]
         with pytest.raises(RunError, match=r"(?s)Traceback.*ZeroDivisionError"):
             for _ in range(3):
-                pool.score([{"completions": ["raise", "raise", "1"]}], STATE)
+                score([{"completions": ["raise", "raise", "1"]}], STATE)
 
 
 def test_an_async_function_written_for_trl_is_weighted_with_another():
     lists = {"prompts": ["p"] * 2, "completions": [[assistant("a")], [assistant("b")]], "answer": ["b"] * 2}
-    with RewardPool(EnvConfig(rewards=[f"{REWARDS}:as_for_trl", "exact_match"], reward_weights=[1, 10]), print) as pool:
-        scores = pool.score([lists], STATE)
+    with scoring(EnvConfig(rewards=[f"{REWARDS}:as_for_trl", "exact_match"], reward_weights=[1, 10]), print) as score:
+        scores = score([lists], STATE)
     assert scores.total.tolist() == [[7, 18]]
     assert scores.logged == {"asked": [2]}
 
@@ -102,9 +105,10 @@ def test_completion_ids_hold_no_tool_output():
 
 def test_tool_calls_are_found_and_the_model_reads_of_their_failures():
     reply = '<a>{"name": "halve", "arguments": {"number": 3}}</a> {"name": "halve", "parameters": {"n": 3}} {"x": 1}'
-    with RewardPool(EnvConfig(tools=[f"{REWARDS}:halve"]), print) as pool:
-        good, wrong, unknown = pool.call_tools([*calls_in(reply), {"name": "other", "arguments": {}}])
-    assert good == ("1.5", False)
-    assert wrong[1]
-    assert "TypeError" in wrong[0]
-    assert "There are: halve" in unknown[0]
+    with ProcessPool(EnvConfig(tools=[f"{REWARDS}:halve"])) as pool:
+        calls = [*calls_in(reply), {"name": "other", "arguments": {}}]
+        good, wrong, unknown = pool.run(ToolCaller(pool, max_characters=100).call_all(calls, None))
+    assert (good.text, good.is_error) == ("1.5", False)
+    assert wrong.is_error
+    assert "TypeError" in wrong.text
+    assert "There are: halve" in unknown.text

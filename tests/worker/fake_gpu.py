@@ -24,9 +24,12 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from nemo_rl_lite.planning.packing import pack, to_segments
-from nemo_rl_lite.protocol.types import SamplingParams
+from nemo_rl_lite.protocol.types import Request, SamplingParams
+from nemo_rl_lite.worker.generation import model_runner
+from nemo_rl_lite.worker.generation.chunked_prefill import chunk_batches
 from nemo_rl_lite.worker.generation.decode import Decoder
 from nemo_rl_lite.worker.generation.model_runner import ModelRunner
+from nemo_rl_lite.worker.generation.scheduler import Scheduler
 from nemo_rl_lite.worker.megatron.lora import Adapters
 from nemo_rl_lite.worker.megatron.model import build_model, run_stage
 from nemo_rl_lite.worker.megatron.stage import MegatronStage
@@ -105,14 +108,26 @@ def decode(plan):
 
 
 def decode_and_train(plan):
-    """Also returns those of a microbatch."""
+    """Also returns those of a chunked prefill, and of a microbatch."""
     with fake_gpu(plan) as (model, rope, launches):
-        return _decode_step(plan, model, rope, launches), _microbatch(plan, model, rope, launches)
+        decoding = _decode_step(plan, model, rope, launches)
+        return decoding, _chunked_prefill(plan, model, rope, launches), _microbatch(plan, model, rope, launches)
+
+
+def _chunked_prefill(plan, model, rope, launches):
+    runner = ModelRunner(plan, MegatronStage(model.eval()), rope)
+    runner.kv_cache.data = runner.kv_cache.anchor.new_empty(runner.kv_cache.shape)
+    scheduler = Scheduler(pages=100, max_sequences=2, table_width=plan.page_table_width)
+    scheduler.add([Request(0, np.arange(40), 9, seed, history=range(20 + seed)) for seed in range(2)])
+    scheduler.schedule(1)
+    with Operators(launches), patch.object(model_runner, "experts_on_host", lambda chosen, _: np.zeros(chosen.shape)):
+        runner.prefill_chunks(chunk_batches(scheduler.running, plan))
+    return set(launches)
 
 
 def _decode_step(plan, model, rope, launches):
     decoder = Decoder(ModelRunner(plan, MegatronStage(model.eval()), rope), 8, SamplingParams(300, 0.7, 50, 0.9))
-    decoder.load([], [])
+    decoder.load([])
     decoder.compute()  # as before a capture
     with Operators(launches, in_graph=True):
         decoder.compute()

@@ -58,6 +58,7 @@ class SamplerWork:
 
     prefilled_tokens: int = 0
     recomputed_tokens: int = 0
+    chunk_passes: int = 0
     preemptions: int = 0
     burst_steps: list[int] = field(default_factory=list)
 
@@ -76,14 +77,15 @@ def _watch_sampler(worker):
     def count_prefill(runner, batches):
         work.prefilled_tokens += sum(len(prompt.tokens) for batch in batches for prompt in batch)
 
-    def count_recompute(sampler, uncached, *_):
-        work.recomputed_tokens += len(uncached)
+    def count_chunks(runner, batches):
+        work.recomputed_tokens += sum(chunk.stop - chunk.start for batch in batches for chunk in batch)
+        work.chunk_passes += len(batches)
 
     def count_preemption(scheduler):
         work.preemptions += 1
 
     call_first(sampler.ModelRunner, "prefill", count_prefill)
-    call_first(sampler.Sampler, "_recompute_kv", count_recompute)
+    call_first(sampler.ModelRunner, "prefill_chunks", count_chunks)
     call_first(sampler.Scheduler, "_preempt_youngest", count_preemption)
     call_first(sampler, "run_pipeline", lambda decoders, steps: work.burst_steps.append(steps))
 

@@ -50,9 +50,10 @@ def test_decoding_and_training_keep_a_gpus_rules_and_use_the_fast_kernels(aligne
     settings = {f"{MEGATRON}.peft.enabled": lora} | (ROUTERS if is_moe else {})
     plan = plan_for(aligned_models(family), ON_A_GPU, settings, workers=1)
     assert plan.uses_graphs
-    decoding, training = in_a_fork("tests.worker.fake_gpu:decode_and_train", plan)
+    decoding, chunks, training = in_a_fork("tests.worker.fake_gpu:decode_and_train", plan)
     assert {"_attend_to_suffixes", "_swiglu", "_find_min_logit", "_sample_tokens"} <= decoding
     assert {"_flash_attention_forward", "_flash_attention_backward", "_rotate", "_into_gradient"} <= training
+    assert ("_flash_attention_forward" in chunks) == (family != "deepseek_v3")
     assert ("_product" in decoding) == is_moe
     assert ("_grouped_mm" in training) == is_moe
 

@@ -225,7 +225,7 @@ class ChatTemplate:
         """A tool call, and the reply in which the template writes it."""
         return _FUNCTION, self._after(_ASK, [*_QUESTION, _CALL])
 
-    def after_calls(self, results: list[tuple[str, str]]) -> str:
+    def after_calls(self, results: list[tuple[str, str]], **variables: Any) -> str:
         """What follows the end of a turn with tool calls, up to the next reply. A result is a tool's name and text."""
         ids = [f"call{index:05}" for index in range(len(results))]
         answers = [
@@ -234,11 +234,16 @@ class ChatTemplate:
         ]
         # Some templates take one call a turn, so only its id and name are those of the real calls.
         call = {"id": ids[0], "type": "function", "function": _FUNCTION | {"name": results[0][0]}}
-        rest = self.render([*_QUESTION, _CALL | {"tool_calls": [call]}, *answers], True).partition(_ARGUMENT)[2]
+        messages: list[Message] = [*_QUESTION, _CALL | {"tool_calls": [call]}, *answers]
+        rest = self.render(messages, True, **variables).partition(_ARGUMENT)[2]
         end = re.search(any_of(self.ends_of_call), rest)
         if not end:
             raise UserError("The chat template does not write a tool call and then end the turn.")
         return rest[end.end() :]
+
+    def after_reply(self, text: str, **variables: Any) -> str:
+        """What follows a reply's own text if the user answers with `text`, up to the next reply."""
+        return self.render([*_EXCHANGE, {"role": "user", "content": text}], True, **variables).partition(_REPLY)[2]
 
     def opening_marker_in(self, text: str) -> str | None:
         """The sign, if there is one, that a string has been through this template already."""

@@ -7,6 +7,7 @@ from typing import Any
 from nemo_rl_lite.algorithms.base import RowFormat
 from nemo_rl_lite.data.formats import extra_columns, pretokenized
 from nemo_rl_lite.data.formats.columns import Columns, as_text, normalize_name
+from nemo_rl_lite.data.formats.environments import environment_of
 from nemo_rl_lite.data.formats.messages import MessageReader, holds_messages, note_number_spelling
 from nemo_rl_lite.data.formats.prompt_files import apply_prompt_files
 from nemo_rl_lite.data.row import DropRow, Message, Row
@@ -45,7 +46,10 @@ def no_prompt_message(names: Iterable[str], source: Source) -> str:
 
 def parse_row(values: dict[str, Any], file_type: str, source: Source, row_format: RowFormat) -> Row:
     """Raises `DropRow` for a row with nothing to learn from."""
-    row = Row("")
+    row = Row("", environment=environment_of(values, source))
+    has_class = bool(row.environment and source.env.environments[row.environment])
+    if has_class and not source.keys and not Columns(values, file_type).first(*_REPLY_OF):
+        values = values | {"prompt": ""}  # the environment's `reset` gives all of it
     columns = Columns(_without_left_out(values, source, row) if source.leave_out else values, file_type)
     row.used = columns.used
     may_be_tokenised = row_format == RowFormat.DEMONSTRATIONS and not source.keys
@@ -76,6 +80,8 @@ def parse_row(values: dict[str, Any], file_type: str, source: Source, row_format
         _read_reply(columns, row, source, row_kind, column, reader)
     with_reasoning = row_format != RowFormat.PROMPTS and not source.output_key
     extra_columns.read(columns, row, reader, with_reasoning)
+    if has_class and isinstance(row.prompt, str) and not row.prompt.strip():
+        row.prompt = [{"role": "user", "content": ""}]
     apply_prompt_files(columns, row, source)
     extra_columns.check_unused(columns, row, source, row_format)
     return row

@@ -105,7 +105,11 @@ def _find_header(lines: list[str], file: Path, source: Source) -> tuple[int, str
     # One known word under a full row of the same width is more likely a value than a header.
     could_be_data = index > 0 and len(top) == len(header) > 1 and all(top)
     if count_known_columns(header, source) < (2 if could_be_data else 1):
-        raise UserError(f"{file}, line 1: {no_prompt_message(top, source)}")
+        if not source.env.environment:
+            raise UserError(f"{file}, line 1: {no_prompt_message(top, source)}")
+        # An environment needs no prompt, so no column's name is known.
+        filled = [candidate for candidate in candidates if any(candidate[2])]
+        index, delimiter, header = max(filled, key=lambda candidate: (-candidate[0], len(candidate[2])))
     while not header[-1]:
         header.pop()
     if repeated := [name for name in header if name and header.count(name) > 1]:

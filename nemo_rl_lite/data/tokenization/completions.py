@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from nemo_rl_lite import replies
-from nemo_rl_lite.data.chat.special_tokens import ESCAPE
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies import channels
@@ -50,18 +49,9 @@ class CompletionReader:
         texts = zip(self._decode_with_tags(completions), ends, strict=True)
         return [_with_opening(text, tags[end]) for text, end in texts]
 
-    def calls(self, text: str) -> list[dict[str, Any]]:
-        return replies.parse(text, self.tools).tool_calls
-
-    def after_calls(self, results: list[tuple[str, str]]) -> tuple[list[int], int]:
-        """Returns the tokens between a turn with calls and the next reply, and how many results quoted a tag."""
-        assert self.template
-        escaper = self.tokenizer.tags
-        escaped = [(escaper.escape(name, set()), escaper.escape(result, set())) for name, result in results]
-        text = self.template.after_calls(escaped)
-        backend = self.tokenizer.unescaping_backend if ESCAPE in text else self.tokenizer.backend
-        with_tags = [result for _, result in escaped if ESCAPE in result]
-        return backend.encode(text, add_special_tokens=False).ids, len(with_tags)
+    def calls(self, text: str, tools: Sequence[dict[str, Any]] | None = None) -> list[dict[str, Any]]:
+        """The schemas of `tools`, or else those of every row, give the arguments their types."""
+        return replies.parse(text, tools or self.tools).tool_calls
 
     def check_tools(self) -> None:
         """A call that the template itself writes must be read back, and its result must be written."""
@@ -71,7 +61,7 @@ class CompletionReader:
         [text] = self.texts([completion], [np.array(prompt)])
         if self.calls(text) != [call] or "~result~" not in self.template.after_calls([("look_up", "~result~")]):
             raise UserError(
-                "env.tools needs a chat template that writes a call in a known format, and then its result. "
+                "Tools need a chat template that writes a call in a known format, and then its result. "
                 f"This one writes {written[-200:]!r}. Set policy.tokenizer.chat_template to another."
             )
 

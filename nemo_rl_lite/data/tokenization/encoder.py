@@ -49,7 +49,7 @@ class Encoder:
         if not self.renderer:
             text = self._without_template(row, row.prompt)
             return self._with_bos(self._encode_checked(text, row, with_offsets=False).ids)
-        text = self.renderer.prompt(self._turns(row, []), self._variables(row), row)
+        text = self.renderer.prompt(self._turns(row, []), self.variables(row), row)
         return self._encode_checked(text, row, with_offsets=False).ids
 
     def sample(self, row: Row) -> tuple[list[int], bytearray]:
@@ -63,6 +63,10 @@ class Encoder:
             start = max(start, 1)  # nothing predicts the first token
             mask[start:end] = b"\1" * (end - start)
         return tokens, mask
+
+    def text(self, text: str) -> list[int]:
+        """Returns the tokens of text that is already rendered and escaped."""
+        return self._encode(text, with_offsets=False).ids
 
     def _pretokenized(self, row: Row, tokens: list[int], mask: bytearray) -> tuple[list[int], bytearray]:
         if row.reply and isinstance(row.reply, str):
@@ -82,7 +86,7 @@ class Encoder:
             reply = [{"role": "assistant", "content": reply, **reasoning}]
         if not any(map(_is_trained, reply)) or (isinstance(row.prompt, str) and _is_blank(row.prompt)):
             return [], []
-        text, spans = self.renderer.sample(self._turns(row, reply), self._variables(row), row)
+        text, spans = self.renderer.sample(self._turns(row, reply), self.variables(row), row)
         encoding = self._encode_checked(text, row)
         return encoding.ids, _token_spans(encoding, spans)
 
@@ -136,7 +140,8 @@ class Encoder:
             turn.message = self._escaped(turn.message, row, is_result=turn.role in TOOL_ROLES)
         return turns
 
-    def _variables(self, row: Row) -> dict[str, Any]:
+    def variables(self, row: Row) -> dict[str, Any]:
+        """Returns what the chat template is given for this row, beside the messages."""
         variables = dict(row.variables)
         for name, value in row.template_flags.items():
             if self.template and self.template.reads(name) and name not in variables:

@@ -1,14 +1,31 @@
 """One sample of a rollout, while it grows turn by turn, and the batch that finished ones make."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
 
 from nemo_rl_lite.data.prompt import Prompt
+from nemo_rl_lite.environments.copies import Copy
 from nemo_rl_lite.protocol.batch import Batch, starts_of
 from nemo_rl_lite.protocol.types import Completion
+from nemo_rl_lite.rewards.reward import ENVIRONMENTS
+from nemo_rl_lite.rewards.text import text_of
+
+MAX_UNSEEN_CHARACTERS = 1000
+
+
+class Ending(StrEnum):
+    """Why an episode has ended. The values are written to `samples.jsonl`."""
+
+    DONE = "done"
+    OUT_OF_TURNS = "out_of_turns"
+    OUT_OF_ROOM = "out_of_room"
+    """A tool's result or an observation did not fit."""
+    FAILED = "failed"
 
 
 @dataclass
@@ -18,30 +35,59 @@ class Transcript:
     prompt: Prompt
     messages: list[dict[str, Any]] = field(default_factory=list)
     """All that follows the prompt."""
+    ending: Ending | None = None
     truncated: bool = False
     failed_calls: int = 0
     results_with_markers: int = 0
-    """The tool results that held what looks like a special token."""
+    """The tool results and observations that held what looks like a special token."""
+    step_rewards: dict[int, float | None] = field(default_factory=dict)
+    """What the environment's `step` gave, by the model's turn, from 1."""
+    final_reward: float | None = None
+    """What its `get_reward` gave."""
+    unseen: str = ""
+    """The start of the last observation, to which the model did not get to reply."""
+    error: str | None = None
+    close_error: str | None = None
 
     @property
     def completion(self) -> str | list[dict[str, Any]]:
         """The reply as reward functions get it: text for a text prompt, and otherwise messages."""
-        return self.messages[-1]["content"] if isinstance(self.prompt.content, str) else self.messages
+        return text_of(self.messages) if isinstance(self.prompt.content, str) else self.messages
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+    @property
+    def environment_reward(self) -> float:
+        """NaN if the environment failed, or gave no reward at all."""
+        given = [reward for reward in (*self.step_rewards.values(), self.final_reward) if reward is not None]
+        return sum(given) if given and not self.error else math.nan
+
+    def keep_unseen(self, text: str, length: int) -> None:
+        self.unseen = text[:MAX_UNSEEN_CHARACTERS]
+        if length > len(self.unseen):
+            self.unseen += f"... ({length:,} characters in all)"
 
 
 class Episode:
     """All that follows one prompt in one sample. Its tokens stay exactly as they were sampled."""
 
     def __init__(self, prompt: Prompt, group: int, seed: int) -> None:
-        self.prompt = prompt
-        self.group = group
         self.seed = seed
         self.transcript = Transcript(prompt)
-        self.length = len(prompt.tokens)
         self.turns: list[Completion] = []
         self.turn_starts: list[int] = []
+        self.environment_copy: Copy | None = None
+        self.start_from(prompt, group)
+
+    def start_from(self, prompt: Prompt, group: int) -> None:
+        """`group` is the same for the episodes that have this very prompt, which is then computed once."""
+        self.prompt = self.transcript.prompt = prompt
+        self.group = group
+        self.length = len(prompt.tokens)
         self.parts = [prompt.tokens]
-        """The tokens of the prompt, and then of the turns and the tool results in their order."""
+        """The tokens of the prompt, and then of the turns and of what lies between them."""
 
     def add_turn(self, completion: Completion, text: str) -> None:
         self.turns.append(completion)
@@ -57,14 +103,22 @@ class Episode:
         for call, text in zip(calls, texts, strict=True):
             messages.append({"role": "tool", "name": call["name"], "content": text})
 
+    def add_observation(self, text: str, tokens: list[int]) -> None:
+        self._append(np.array(tokens, np.int32))
+        self.transcript.messages.append({"role": "user", "content": text})
+
+    @property
+    def last_token(self) -> int:
+        return int(self.turns[-1].tokens[-1])
+
     @property
     def tokens(self) -> np.ndarray:
         return _joined(self.parts)
 
     @property
-    def history(self) -> tuple[int, ...]:
+    def history(self) -> Sequence[int] | np.ndarray:
         """The tokens after the prompt."""
-        return tuple(self.tokens[len(self.prompt.tokens) :].tolist())
+        return _joined(self.parts[1:]) if self.turns else ()
 
     @property
     def sampled_tokens(self) -> np.ndarray:
@@ -79,8 +133,10 @@ def reward_arguments(group: Sequence[Episode]) -> dict[str, list[Any]]:
     """Returns the lists that a reward function takes for one group."""
     prompt = group[0].prompt
     columns = {name: [value] * len(group) for name, value in prompt.columns.items()}
+    if prompt.environment:
+        columns[ENVIRONMENTS] = [episode.environment_copy for episode in group]
     return columns | {
-        "prompts": [prompt.content] * len(group),
+        "prompts": [episode.prompt.content for episode in group],
         "completions": [episode.transcript.completion for episode in group],
         "completion_ids": [episode.sampled_tokens for episode in group],
     }
@@ -102,6 +158,7 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
             values["sampler_logprobs"][span] = turn.logprobs
             if turn.routes:
                 values["sampler_routes"][span] = turn.routes
+    numbers: dict[int, int] = {}  # the episodes' own depend on the order in which their environments answered
     return Batch(
         tokens=tokens,
         mask=mask,
@@ -110,7 +167,7 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
         lengths=lengths,
         trained_lengths=np.array([sum(len(turn.tokens) for turn in episode.turns) for episode in episodes]),
         prompt_lengths=np.array([len(episode.prompt.tokens) for episode in episodes]),
-        groups=[episode.group for episode in episodes],
+        groups=[numbers.setdefault(episode.group, len(numbers)) for episode in episodes],
         routings=[episode.turns[-1].routing for episode in episodes],
     )
 

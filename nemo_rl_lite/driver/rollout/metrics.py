@@ -1,6 +1,6 @@
 """What is logged of rollouts."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from statistics import fmean
@@ -10,7 +10,9 @@ import numpy as np
 
 from nemo_rl_lite.algorithms.advantages import has_signal
 from nemo_rl_lite.data.prompt import Prompt
+from nemo_rl_lite.driver.rollout.episode import Ending, Transcript
 from nemo_rl_lite.driver.rollout.runner import Rollouts
+from nemo_rl_lite.driver.rollout.scores import brief
 from nemo_rl_lite.replies import parse
 from nemo_rl_lite.rewards.text import text_of
 
@@ -34,11 +36,13 @@ def rollout_metrics(sampled: Sequence[Rollouts], prefix: str, is_mix: bool) -> d
     }
     if rewards.shape[1] > 1:
         metrics["no_signal_share"] = fmean(not has_signal(group) for group in rewards)
+    if sampled[0].has_turns:
+        metrics |= _episode_metrics(transcripts)
+        metrics["tool_results_with_markers"] = sum(transcript.results_with_markers for transcript in transcripts)
     if sampled[0].has_tools:
         results = [message for item in transcripts for message in item.messages if message["role"] == "tool"]
         metrics["tool_calls"] = len(results) / len(transcripts)
         metrics["tool_failures"] = sum(transcript.failed_calls for transcript in transcripts)
-        metrics["tool_results_with_markers"] = sum(transcript.results_with_markers for transcript in transcripts)
 
     averaged: dict[str, list[float]] = defaultdict(list)
     for rollouts in sampled:
@@ -46,13 +50,31 @@ def rollout_metrics(sampled: Sequence[Rollouts], prefix: str, is_mix: bool) -> d
             averaged[f"rewards/{name}"] += scores.ravel().tolist()
         for name, values in rollouts.scores.logged.items():
             averaged[f"logged/{name}"] += values
+    by_environment: dict[str, list[Transcript]] = defaultdict(list)
     for transcript, reward, length in zip(transcripts, rewards.ravel(), lengths, strict=True):
         source = reported_source(transcript.prompt, is_mix)
         if source is not None:
             averaged[f"sources/{source}/reward"].append(reward)
             averaged[f"sources/{source}/completion_length"].append(length)
+        environment = transcript.prompt.environment
+        if environment and sampled[0].names_environments:
+            by_environment[environment].append(transcript)
+            averaged[f"environments/{environment}/reward"].append(reward)
+            averaged[f"environments/{environment}/completion_length"].append(length)
     metrics |= {name: _mean(np.array(values)) for name, values in averaged.items()}
+    for environment, its_own in by_environment.items():
+        metrics |= {f"environments/{environment}/{name}": value for name, value in _episode_metrics(its_own).items()}
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def _episode_metrics(transcripts: Sequence[Transcript]) -> dict[str, float]:
+    endings = Counter(transcript.ending for transcript in transcripts)
+    return {
+        "turns": fmean(transcript.turns for transcript in transcripts),
+        "out_of_turns_share": endings[Ending.OUT_OF_TURNS] / len(transcripts),
+        "overlong_observations": endings[Ending.OUT_OF_ROOM],
+        "environment_failures": endings[Ending.FAILED],
+    }
 
 
 def reported_source(prompt: Prompt, is_mix: bool) -> str | None:
@@ -76,20 +98,35 @@ def _line(rollouts: Rollouts, group: int, index: int, advantages: np.ndarray | N
         "source": transcript.prompt.source,
         "row": transcript.prompt.row,
         "prompt": transcript.prompt.content,
-        "completion": transcript.messages if rollouts.has_tools else transcript.completion,
+        "completion": transcript.messages if rollouts.has_turns else transcript.completion,
         "answer": transcript.prompt.columns.get("answer"),
         "reward": scores.total[group, index],
         "rewards": {name: values[group, index] for name, values in scores.by_name.items()},
         "advantage": None if advantages is None else advantages[index],
     }
+    if rollouts.has_turns:
+        line |= _episode_fields(transcript)
     if (group, index) in scores.errors:
         line["error"] = scores.errors[group, index]
     if scores.extras.get((group, index)):
         line["extras"] = scores.extras[group, index]
-    reply = parse(text_of(transcript.messages), rollouts.tool_schemas)
+    reply = parse(text_of(transcript.messages), transcript.prompt.tools or rollouts.tool_schemas)
     if reply.reasoning is not None or reply.tool_calls:  # there is more to the last turn than an answer
         line["parsed"] = asdict(reply)
     return line
+
+
+def _episode_fields(transcript: Transcript) -> dict[str, Any]:
+    fields = {
+        "environment": transcript.prompt.environment,
+        "ending": str(transcript.ending),
+        "step_rewards": [transcript.step_rewards.get(turn) for turn in range(1, transcript.turns + 1)],
+        "unseen": transcript.unseen,
+        "error": transcript.error and brief(transcript.error),
+    }
+    if not transcript.step_rewards:
+        del fields["step_rewards"]
+    return {name: value for name, value in fields.items() if value}
 
 
 def _mean(values: np.ndarray) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nemo_rl_lite.algorithms.advantages import has_signal
-from nemo_rl_lite.driver.rollout.reward_pool import Scores
+from nemo_rl_lite.driver.rollout.scores import Scores
 from nemo_rl_lite.errors import RunError
 
 MAX_UNSCORED_BATCHES = 3
@@ -40,8 +40,8 @@ class RewardMonitor:
         if self._unscored_batches >= MAX_UNSCORED_BATCHES or is_whole_run:
             what = "No group had two scored samples" if scored_in_group.any() else "No sample got a score"
             raise RunError(
-                f"{what} in the last {self._unscored_batches} batch(es), so the run cannot learn. The rewards of "
-                "env.rewards failed or returned None, as the built-in ones do for a row with an empty answer."
+                f"{what} in the last {self._unscored_batches} batch(es), so the run cannot learn. The rewards or "
+                "the environment failed or returned None, as the built-in rewards do for a row with an empty answer."
             )
 
     def _check_advantages(self, totals: np.ndarray) -> None:

@@ -1,23 +1,23 @@
-"""Samples each prompt's group, turn by turn if it calls tools, and scores it."""
+"""Turns a batch of prompts into scored samples."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import batched, islice
 from typing import Any
 
 import numpy as np
 
 from nemo_rl_lite.data.prompt import Prompt
-from nemo_rl_lite.data.tokenization.completions import CompletionReader
 from nemo_rl_lite.driver.policy import Policy
-from nemo_rl_lite.driver.rollout.episode import Episode, Transcript, reward_arguments, to_batch
-from nemo_rl_lite.driver.rollout.reward_pool import RewardPool, Scores, TrainerState
+from nemo_rl_lite.driver.rollout.episode import Episode, Transcript, to_batch
+from nemo_rl_lite.driver.rollout.group_player import GroupPlayer
+from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
+from nemo_rl_lite.driver.rollout.scores import ScoreKeeper, Scores, TrainerState
+from nemo_rl_lite.driver.rollout.turn_sampler import TurnSampler
 from nemo_rl_lite.driver.step_metrics import StepMetrics
+from nemo_rl_lite.driver.tracking.console import warn
+from nemo_rl_lite.environments.definition import definitions_of
 from nemo_rl_lite.protocol.batch import Batch
-from nemo_rl_lite.protocol.types import Completion, Request
-
-DETOKENISE_AT_ONCE = 256
-"""The tokenizer takes Python lists, which are ten times as large as the arrays."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Rollouts:
     groups: list[list[Transcript]]
     scores: Scores
     has_tools: bool
+    has_turns: bool
+    """Whether episodes have an environment, or may have several turns."""
+    names_environments: bool
     tool_schemas: Sequence[dict[str, Any]] = ()
 
     @property
@@ -50,14 +53,17 @@ class Rollouts:
 class RolloutRunner:
     """Turns prompts into `Rollouts`."""
 
-    def __init__(self, policy: Policy, reward_pool: RewardPool) -> None:
+    def __init__(self, policy: Policy, pool: ProcessPool) -> None:
         plan = policy.plan
         assert plan.settings.rollout
+        max_turns = plan.settings.rollout.max_rollout_turns
         self.policy = policy
-        self.reward_pool = reward_pool
-        self.reader = CompletionReader(policy.tokenizer)
-        self.max_turns = plan.settings.rollout.max_rollout_turns
-        self.max_completion_length = min(plan.max_new_tokens * self.max_turns, plan.max_length - 1)
+        self.max_completion_length = min(plan.max_new_tokens * max_turns, plan.max_length - 1)
+        self._pool = pool
+        self._groups = GroupPlayer(plan, policy.tokenizer, pool, max_turns)
+        self._score_keeper = ScoreKeeper(pool.config, warn)
+        self._has_turns = max_turns > 1 or bool(pool.config.environment)
+        self._has_tools = bool(pool.config.tools) or any(one.tool_names for one in definitions_of(pool.config).values())
 
     def run(
         self,
@@ -75,70 +81,25 @@ class RolloutRunner:
         groups = [
             [Episode(prompt, group, seed) for seed in seeds[group].tolist()] for group, prompt in enumerate(prompts)
         ]
-        episodes = [episode for group in groups for episode in group]
-        self._play(episodes, metrics)
-
         state = TrainerState(**progress, max_completion_length=self.max_completion_length)
-        with metrics.timed("rewards"):
-            scores = self.reward_pool.score([reward_arguments(group) for group in groups], state, split)
-        batch = to_batch(episodes)
+
+        started = time.perf_counter()
+        reader = self._groups.reader
+        sampler = TurnSampler(self.policy, reader, self._pool, is_interactive=self._has_turns)
+        scored = sampler.serve(self._groups.play(groups, sampler, state))
+        scores = self._score_keeper.add_up(scored, split)
+        self._add_times(metrics, started, sampler.sampling_seconds)
+
+        batch = to_batch([episode for group in groups for episode in group])
         metrics.count_forward(batch)
-        transcripts = [[episode.transcript for episode in group] for group in groups]
-        return Rollouts(batch, transcripts, scores, has_tools=self.max_turns > 1, tool_schemas=self.reader.tools)
+        transcripts = [group.transcripts for group in scored]
+        names_environments = self._pool.config.names_environments
+        return Rollouts(batch, transcripts, scores, self._has_tools, self._has_turns, names_environments, reader.tools)
 
-    def _play(self, episodes: list[Episode], metrics: StepMetrics) -> None:
-        for turn in range(1, self.max_turns + 1):
-            with metrics.timed("sampling"):
-                completions = self._sample_turn(episodes, continues=turn > 1)
-                self._add_turns(episodes, completions)
-            if turn == self.max_turns:
-                return
-            with metrics.timed("tools"):
-                episodes = self._answer_calls(episodes)
-            if not episodes:
-                return
-
-    def _room(self, episode: Episode) -> int:
-        return self.policy.plan.max_length - episode.length
-
-    def _sample_turn(self, episodes: list[Episode], continues: bool) -> list[Completion]:
-        policy = self.policy
-        requests = []
-        for episode in episodes:
-            limit = min(policy.plan.max_new_tokens, self._room(episode))
-            requests.append(Request(episode.group, episode.prompt.tokens, limit, episode.seed, episode.history))
-        return policy.generation.sample(requests, policy.sampling_distribution, policy.stops, continues)
-
-    def _add_turns(self, episodes: list[Episode], completions: list[Completion]) -> None:
-        for chunk in batched(zip(episodes, completions, strict=True), DETOKENISE_AT_ONCE):
-            contexts = [episode.tokens for episode, _ in chunk]
-            texts = self._detokenise([completion for _, completion in chunk], contexts)
-            for (episode, completion), text in zip(chunk, texts, strict=True):
-                episode.add_turn(completion, text)
-
-    def _detokenise(self, completions: list[Completion], contexts: list[np.ndarray]) -> list[str]:
-        return self.reader.texts([completion.tokens.tolist() for completion in completions], contexts)
-
-    def _answer_calls(self, episodes: list[Episode]) -> list[Episode]:
-        """Returns the episodes that have called a tool, and have room to reply to its result."""
-        callers = []
-        for episode in episodes:
-            if int(episode.turns[-1].tokens[-1]) in self.policy.tokenizer.stop_token_ids:
-                calls = self.reader.calls(episode.transcript.messages[-1]["content"])
-                if calls:
-                    callers.append((episode, calls))
-        results = iter(self.reward_pool.call_tools([call for _, calls in callers for call in calls]))
-
-        continuing = []
-        for episode, calls in callers:
-            texts, failed = zip(*islice(results, len(calls)), strict=True)
-            named_results = [(call["name"], text) for call, text in zip(calls, texts, strict=True)]
-            tokens, with_markers = self.reader.after_calls(named_results)
-            transcript = episode.transcript
-            transcript.failed_calls += sum(failed)
-            transcript.results_with_markers += with_markers
-            transcript.truncated = len(tokens) >= self._room(episode)
-            if not transcript.truncated:
-                episode.add_results(calls, texts, tokens)
-                continuing.append(episode)
-        return continuing
+    def _add_times(self, metrics: StepMetrics, started: float, sampling_seconds: float) -> None:
+        """The phases overlap, so tools and rewards get only the time that the replicas spent waiting for them."""
+        playing_seconds = self._groups.last_episode_end - started
+        metrics.add_time("sampling", sampling_seconds if self._has_turns else playing_seconds)
+        if self._has_turns:
+            metrics.add_time("tools", max(0.0, playing_seconds - sampling_seconds))
+        metrics.add_time("rewards", time.perf_counter() - self._groups.last_episode_end)

@@ -6,6 +6,7 @@ import numpy as np
 
 from nemo_rl_lite.data.prepare import PreparedData
 from nemo_rl_lite.driver.dataloader import DataLoader
+from nemo_rl_lite.driver.rollout.episode import Ending
 from nemo_rl_lite.driver.rollout.metrics import rollout_metrics, sample_lines
 from nemo_rl_lite.driver.rollout.reward_monitor import RewardMonitor
 from nemo_rl_lite.driver.rollout.runner import RolloutRunner, Rollouts
@@ -28,6 +29,7 @@ class RolloutSource:
         self._data = data
         self._loader = loader
         self._group_size = settings.rollout.num_generations_per_prompt
+        self._max_turns = settings.rollout.max_rollout_turns
         self._logged_samples = settings.logger.num_samples_per_step
         self._reward_monitor = RewardMonitor(warn)
 
@@ -38,6 +40,8 @@ class RolloutSource:
         prompts = [self._data.train.prompt(row) for row in loader.next_batch()]
         rollouts = self._runner.run(prompts, self._group_size, [TRAINING_STREAM, loader.taken], progress, metrics)
         self._reward_monitor.check(rollouts.scores, loader.taken, loader.ends_with(step))
+        if step == 1 and self._max_turns == 1:
+            _warn_of_single_turns(rollouts)
         return rollouts
 
     def log(
@@ -61,3 +65,8 @@ class RolloutSource:
     def _progress(self, steps_done: int) -> dict[str, float]:
         loader = self._loader
         return {"global_step": steps_done, "max_steps": loader.steps, "epoch": loader.taken / loader.per_epoch}
+
+
+def _warn_of_single_turns(rollouts: Rollouts) -> None:
+    if any(transcript.ending == Ending.OUT_OF_TURNS for group in rollouts.groups for transcript in group):
+        warn("The environment has more to say, but grpo.max_rollout_turns=1 ends each episode after one turn.")

@@ -34,6 +34,12 @@ SIGNATURE = b"""<meta http-equiv="Content-Security-Policy" content="default-src 
 """The line by which we know a report as one of ours."""
 PHASES = ("sampling", "tools", "rewards", "logprobs", "training", "optimizer", "overhead")
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
+ENDINGS = {
+    "done": "The episode came to its end.",
+    "out_of_turns": "The episode ran out of turns.",
+    "out_of_room": "The last text did not fit, and the episode ended there.",
+    "failed": "The environment failed.",
+}
 MAX_POINTS = 300
 WIDTH = 250
 HEIGHT = 110
@@ -85,6 +91,7 @@ def write(file: Path, folders: Mapping[str, Path], samples: Sequence[dict[str, A
         times={name: times for name, times in mean_times.items() if times},
         samples=_by_split(samples),
         phases=PHASES,
+        endings=ENDINGS,
         colour=lambda index: COLOURS[index % len(COLOURS)],
         dashes=lambda index: 3 * (index // len(COLOURS)),
     )

@@ -1,7 +1,8 @@
 """Calls on Ray actors, and the watch over them: a call ends with the first real error, and never hangs."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ import ray
 from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
 from nemo_rl_lite.launch.ray import heartbeat
+from nemo_rl_lite.launch.ray.hosts import hosts_on
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.memory import what_to_lower
 from nemo_rl_lite.protocol.interfaces import Call
+from nemo_rl_lite.user_code.host import Host
 
 GRACE_SECONDS = 3
 """After an error that only says that another rank has gone, the wait for that rank's own."""
@@ -31,11 +34,16 @@ class ActorGroup(WorkerGroup):
         self.actors = actors
         self.name = name
         self.log_folder = log_folder
+        self.nodes: Sequence[str] = ()
+        """Ray's ids of the nodes that the actors are on."""
         self._heartbeat_seconds = heartbeat.interval_seconds(plan)
         self._refs: dict[int, Any] = {}
 
     def put(self, value: Any) -> Any:
         return ray.put(value)
+
+    def other_hosts(self, prepare: Callable[[], object]) -> AbstractContextManager[Sequence[Host]]:
+        return hosts_on(self.nodes, prepare)
 
     def heartbeat_key(self, rank: int) -> str:
         return f"nemo_rl_lite/{self.name}/{rank}"

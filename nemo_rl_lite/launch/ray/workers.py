@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nemo_rl_lite.errors import RunError
@@ -38,6 +38,7 @@ class RayWorkers:
             strategy = PlacementGroupSchedulingStrategy(self.placement, rank // per_node)
             actors.append(actor_class.options(scheduling_strategy=strategy).remote())
         self.group = ActorGroup(plan, actors, secrets.token_hex(4), log_folder)
+        self.group.nodes = list(placement_group_table(self.placement)["bundles_to_node_id"].values())
         self._starting = [
             actor.start.remote(plan, rank, self.group.heartbeat_key(rank), log_folder)
             for rank, actor in enumerate(actors)

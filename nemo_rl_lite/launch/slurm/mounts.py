@@ -41,7 +41,9 @@ def _named_paths(plan: Plan) -> Iterator[Path]:
             yield from Path(name).iterdir()  # in a snapshot of the hub's cache, each is a link
     if tokenizer.chat_template:
         yield Path(os.path.expanduser(tokenizer.chat_template))
-    for function in (*settings.env.rewards, *settings.env.tools):
+    if settings.env.judge.prompt_file:
+        yield Path(settings.env.judge.prompt_file)
+    for function in settings.env.code:
         file = function.rpartition(":")[0]
         if file.endswith(".py"):
             yield from (Path(file).parent, Path(file))

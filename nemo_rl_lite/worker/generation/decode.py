@@ -94,12 +94,12 @@ class Decoder:
         torch.cuda.current_stream().wait_stream(stream)
         self._scratch_buffers = self.runner.stage.scratch_buffers()  # or else the graph may write to freed memory
 
-    def load(self, sequences: Sequence[SequenceState], token_indices: Sequence[int]) -> None:
-        """Starts a burst, in which each sequence is fed its token at that index, and then its own samples."""
+    def load(self, sequences: Sequence[SequenceState]) -> None:
+        """Starts a burst, in which each sequence is fed its last token, and then its own samples."""
         page_tables = np.zeros(self.page_tables.shape, np.int32)
         if sequences:
             np.stack([sequence.page_table for sequence in sequences], out=page_tables[: len(sequences)])
-        state = decode_state(sequences, token_indices, len(page_tables), self.tile)
+        state = decode_state(sequences, len(page_tables), self.tile)
         self.state.copy_(to_device(state, self.plan.device))
         self.page_tables.copy_(to_device(page_tables, self.plan.device))
         self.step.zero_()

@@ -54,15 +54,13 @@ class QueryTile:
         return self.queries // self.heads
 
 
-def decode_state(
-    sequences: Sequence[SequenceState], token_indices: Sequence[int], batch_size: int, tile: QueryTile
-) -> np.ndarray:
-    """Returns [fields, batch size], in which each sequence is about to be fed the token of its suffix at that index."""
+def decode_state(sequences: Sequence[SequenceState], batch_size: int, tile: QueryTile) -> np.ndarray:
+    """Returns [fields, batch size], in which each sequence is about to be fed its last token."""
     state = np.zeros((FIELD_COUNT, batch_size), np.int64)
     count = len(sequences)
     state[PREFIX_LENGTH, :count] = [len(sequence.prompt.tokens) for sequence in sequences]
-    state[SUFFIX_LENGTH, :count] = token_indices
-    state[TOKEN, :count] = [sequence.tokens[index] for sequence, index in zip(sequences, token_indices, strict=True)]
+    state[SUFFIX_LENGTH, :count] = [len(sequence.tokens) - 1 for sequence in sequences]
+    state[TOKEN, :count] = [sequence.tokens[-1] for sequence in sequences]
     state[SEED, :count] = [sequence.request.seed for sequence in sequences]
     state[LIVE, :count] = 1
     if sequences:

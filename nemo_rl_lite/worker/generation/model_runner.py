@@ -1,6 +1,6 @@
-"""The sampler's model with its KV cache, and the prefill of prompts."""
+"""The sampler's model with its KV cache, and its prefill passes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,17 +11,21 @@ from torch import Tensor
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, round_up
 from nemo_rl_lite.planning.packing import NO_TARGET, Microbatch, Segment, pack, runs
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.worker.generation.chunked_prefill import Chunk, ChunkContext
 from nemo_rl_lite.worker.generation.kv_cache import KVCache
 from nemo_rl_lite.worker.generation.paged_attention import PrefillContext
 from nemo_rl_lite.worker.generation.scheduler import SharedPrompt, slots
 from nemo_rl_lite.worker.generation.stage import ModelStage
+from nemo_rl_lite.worker.ops.attention_context import AttentionContext
 from nemo_rl_lite.worker.ops.device import to_device
 from nemo_rl_lite.worker.ops.rope import Rope
 from nemo_rl_lite.worker.ops.routes import chosen_experts, experts_on_host
 
+type Pass = tuple[Microbatch, AttentionContext]
+
 
 class ModelRunner:
-    """Prefills prompts, and holds what all `Decoder`s share."""
+    """Prefills prompts and chunks, and holds what all `Decoder`s share."""
 
     def __init__(self, plan: Plan, stage: ModelStage, rope: Rope) -> None:
         self.plan = plan
@@ -55,25 +59,49 @@ class ModelRunner:
 
     def prefill(self, batches: Sequence[Sequence[SharedPrompt]]) -> None:
         """Fills the KV cache. A batch may be empty, on a rank whose experts others need."""
+
+        def passes() -> Iterator[Pass]:
+            for prompts in batches:
+                batch = self._pack([prompt.tokens for prompt in prompts], self.plan.model.sliding_window)
+                yield batch, PrefillContext(batch, self.rope, self.kv_cache, _token_slots(prompts))
+
+        for prompts, experts in zip(batches, self._run(passes()), strict=False):
+            for prompt, prompt_experts in zip(prompts, experts, strict=False):
+                prompt.experts = prompt_experts
+
+    def prefill_chunks(self, batches: Sequence[Sequence[Chunk]]) -> None:
+        """Adds to the KV cache of sequences whose prompts are in it. Here too a batch may be empty."""
+
+        def passes() -> Iterator[Pass]:
+            for chunks in batches:
+                batch = self._pack([chunk.tokens for chunk in chunks])
+                yield batch, ChunkContext(chunks, batch, self.rope, self.kv_cache)
+
+        for chunks, experts in zip(batches, self._run(passes()), strict=False):
+            for chunk, chunk_experts in zip(chunks, experts, strict=False):
+                chunk.sequence.experts[chunk.start :] = chunk_experts
+
+    def _pack(self, pieces: Sequence[np.ndarray], window: int | None = None) -> Microbatch:
+        segments = [Segment(tokens, np.full(len(tokens), NO_TARGET)) for tokens in pieces]
+        return pack(segments, self.plan.padding, window=window)
+
+    def _run(self, passes: Iterable[Pass]) -> list[list[np.ndarray]]:
+        """Returns the experts of each segment of each pass if routing is replayed, and otherwise nothing."""
         plan = self.plan
         routed = []
-        for prompts in batches:
-            batch = self._pack(prompts)
-            context = PrefillContext(batch, self.rope, self.kv_cache, _token_slots(prompts))
+        for batch, context in passes:
             tokens = to_device(batch.tokens, plan.device)
             self._run_all_stages(tokens, context)
             if plan.model.experts and plan.replays_routing:
-                routed.append((prompts, batch, chosen_experts(plan.model.experts, context, tokens, self.groups.tp)))
-        for prompts, batch, chosen in routed:  # after all batches, since it waits for all stages
+                routed.append((batch, chosen_experts(plan.model.experts, context, tokens, self.groups.tp)))
+        by_pass = []
+        for batch, chosen in routed:  # after all passes, since it waits for all stages
             experts = experts_on_host(chosen, self.groups.pp)
-            for index, prompt in enumerate(prompts):
-                prompt.experts = experts[(batch.segments == index) & (batch.counts > 0)]
+            is_real = batch.counts > 0
+            by_pass.append([experts[is_real & (batch.segments == index)] for index in np.unique(batch.segments)])
+        return by_pass
 
-    def _pack(self, prompts: Sequence[SharedPrompt]) -> Microbatch:
-        segments = [Segment(prompt.tokens, np.full(len(prompt.tokens), NO_TARGET)) for prompt in prompts]
-        return pack(segments, self.plan.padding, window=self.plan.model.sliding_window)
-
-    def _run_all_stages(self, tokens: Tensor, context: PrefillContext) -> None:
+    def _run_all_stages(self, tokens: Tensor, context: AttentionContext) -> None:
         """Runs this stage's part. The stage is free for the next batch once it has sent this one on."""
         pp_group = self.groups.pp
         received = None

@@ -1,4 +1,4 @@
-"""The attention contexts that fill and read the KV cache: one for prefill, and two for a decode step."""
+"""The attention contexts that fill and read the KV cache: one for prompts, and two for a decode step."""
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ class TritonDecodeContext(AttentionContext):
     """Paged attention in Triton. It reads the step from device tensors alone, so it can be captured in a graph."""
 
     is_decode = True
+    reads_kv_cache = True
     takes_fused_qkv = True
 
     def __init__(self, state: Tensor, page_tables: Tensor, rope: Rope, kv_cache: KVCache) -> None:
@@ -85,6 +86,7 @@ class TorchDecodeContext(AttentionContext):
     """Paged attention by the trainer's plain kernel, with the cache's slots for keys."""
 
     is_decode = True
+    reads_kv_cache = True
 
     def __init__(self, state: Tensor, page_tables: Tensor, rope: Rope, kv_cache: KVCache) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The sampling loop of one TP group: schedule, prefill new prompts, decode a burst, see which sequences have ended.
+"""The sampling loop of one TP group: schedule, prefill what is new, decode a burst, see which sequences have ended.
 
 A burst is the decode steps between two syncs with the host.
 """
@@ -12,16 +12,15 @@ import torch.distributed as dist
 
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, round_up
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.protocol.interfaces import NEVER, Pause
 from nemo_rl_lite.protocol.types import Completion, Request, Routing, SamplingParams, StopCriteria
+from nemo_rl_lite.worker.generation.chunked_prefill import chunk_batches
 from nemo_rl_lite.worker.generation.decode import Burst, Decoder, run_pipeline
 from nemo_rl_lite.worker.generation.model_runner import ModelRunner
 from nemo_rl_lite.worker.generation.scheduler import Scheduler, SequenceState
 from nemo_rl_lite.worker.generation.stage import ModelStage
 from nemo_rl_lite.worker.ops.collectives import all_reduce
 from nemo_rl_lite.worker.ops.rope import Rope
-
-type Feed = tuple[SequenceState, int]
-"""A sequence, and the index of the token that a decode step is to be fed."""
 
 
 class Sampler:
@@ -34,6 +33,7 @@ class Sampler:
         self.kv_cache = self.runner.kv_cache
         self.scheduler: Scheduler | None = None
         self._unfinished: list[SequenceState] = []
+        self._stops = StopCriteria()
         self._graphed_decoders: dict[tuple[int, SamplingParams], list[Decoder]] = {}
         self._graph_pool = torch.cuda.graph_pool_handle() if plan.uses_graphs else None
         # NCCL needs all of a group's ranks in its first call, and in the pipeline's first tick only two meet.
@@ -44,22 +44,26 @@ class Sampler:
         self,
         requests: Sequence[Request],
         sampling: SamplingParams,
-        stops: StopCriteria,
+        stops: StopCriteria | None,
         continues: bool,
-        leave_unfinished: int = 0,
+        pause: Pause = NEVER,
+        ended: Sequence[int] = (),
     ) -> dict[int, Completion]:
         """Returns the finished completions by seed. The KV cache stays until `release`, for a call that `continues`."""
         plan = self.plan
+        self._stops = stops or self._stops
         if self.scheduler is None:
             self.kv_cache.allocate()
         if self.scheduler is None or not continues:
             self.scheduler = Scheduler(plan.kv_cache_tokens // PAGE_TOKENS, plan.decode_rows, plan.page_table_width)
             self._unfinished = []
+        self.scheduler.drop(ended)
         sequences = [*self._unfinished, *self.scheduler.add(requests)]
+        bursts = 0
         with self.stage.inference_mode():
-            while self._run_burst(self.scheduler, sampling, stops):
-                # A replica that finishes all must stay until those that share its experts have, too.
-                if leave_unfinished and sum(1 for sequence in sequences if sequence.remaining) <= leave_unfinished:
+            while self._run_burst(self.scheduler, sampling, self._stops):
+                bursts += 1
+                if pause.is_due(bursts, unfinished=sum(1 for sequence in sequences if sequence.remaining)):
                     break
         self._unfinished = [sequence for sequence in sequences if sequence.remaining]
         return {sequence.request.seed: self._completion(sequence) for sequence in sequences if not sequence.remaining}
@@ -73,21 +77,18 @@ class Sampler:
     def _run_burst(self, scheduler: Scheduler, sampling: SamplingParams, stops: StopCriteria) -> bool:
         """Returns false if no sequence is left."""
         steps = self.plan.decode_steps_per_sync
-        batches = self.runner.prefill_batches(scheduler.schedule(steps))
+        prompts = self.runner.prefill_batches(scheduler.schedule(steps))
         running = scheduler.running
-        uncached = [
-            (sequence, index) for sequence in running for index in range(sequence.cached, len(sequence.tokens) - 1)
-        ]
+        chunks = chunk_batches(running, self.plan)
         steps = min(steps, max((sequence.remaining for sequence in running), default=0))
-        batch_count, uncached_count, batch_size, steps = self._max_over_ep(
-            len(batches), len(uncached), len(running), steps
+        prompt_passes, chunk_passes, batch_size, steps = self._max_over_ep(
+            len(prompts), len(chunks), len(running), steps
         )
         if not batch_size:
             return False
-        self.runner.prefill(batches + [[]] * (batch_count - len(batches)))
-        self._recompute_kv(uncached, uncached_count, sampling)
-        newest = [(sequence, len(sequence.tokens) - 1) for sequence in running]
-        _append_burst(running, self._decode(newest, batch_size, steps, sampling), stops)
+        self.runner.prefill(prompts + [[]] * (prompt_passes - len(prompts)))
+        self.runner.prefill_chunks(chunks + [[]] * (chunk_passes - len(chunks)))
+        _append_burst(running, self._decode(running, batch_size, steps, sampling), stops)
         return True
 
     def _max_over_ep(self, *counts: int) -> list[int]:
@@ -98,27 +99,20 @@ class Sampler:
         dist.all_reduce(largest, dist.ReduceOp.MAX, self.stage.groups.stage)
         return largest.tolist()
 
-    def _recompute_kv(self, uncached: list[Feed], padded_count: int, sampling: SamplingParams) -> None:
-        """Caches a tool's output, or all of a preempted sequence, with each token as one entry of a decode step."""
-        max_batch_size = self.plan.decode_rows
-        for start in range(0, padded_count, max_batch_size):
-            batch_size = min(max_batch_size, padded_count - start)
-            self._decode(uncached[start : start + batch_size], batch_size, 1, sampling)
-
-    def _decode(self, feeds: list[Feed], batch_size: int, steps: int, sampling: SamplingParams) -> Burst:
+    def _decode(self, sequences: list[SequenceState], batch_size: int, steps: int, sampling: SamplingParams) -> Burst:
         """Runs a burst, in a batch that is padded to `batch_size` and split into one microbatch for each stage."""
         microbatch_size = -(-batch_size // self.plan.layout.pp)
         decoders = self._decoders(microbatch_size, sampling)
         counts = []
         for number, decoder in enumerate(decoders):
-            microbatch = feeds[number * microbatch_size : (number + 1) * microbatch_size]
-            decoder.load([sequence for sequence, _ in microbatch], [index for _, index in microbatch])
+            microbatch = sequences[number * microbatch_size : (number + 1) * microbatch_size]
+            decoder.load(microbatch)
             counts.append(len(microbatch))
         run_pipeline(decoders, steps)
         burst = Burst.joined([decoder.burst(count, steps) for decoder, count in zip(decoders, counts, strict=True)])
         if burst.experts is not None:
-            for (sequence, index), experts in zip(feeds, burst.experts, strict=True):
-                sequence.experts[index:] = experts
+            for sequence, experts in zip(sequences, burst.experts, strict=True):
+                sequence.experts[len(sequence.tokens) - 1 :] = experts
         return burst
 
     def _decoders(self, batch_size: int, sampling: SamplingParams) -> list[Decoder]:

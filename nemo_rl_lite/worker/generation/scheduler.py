@@ -60,7 +60,7 @@ class SequenceState:
         return self.tokens[len(self.tokens) - len(self.logprobs) :]
 
     def start_turn(self, request: Request) -> None:
-        tokens = [int(request.prompt[-1]), *request.history]
+        tokens = [int(request.prompt[-1]), *np.asarray(request.history).tolist()]
         assert tokens[: self.cached] == self.tokens[: self.cached]
         self.request = request
         self.tokens = tokens
@@ -86,6 +86,7 @@ class Scheduler:
 
     def add(self, requests: Sequence[Request]) -> list[SequenceState]:
         """Queues requests. One with the seed of a finished sequence is that sequence's next turn."""
+        self._retire_finished()
         sequences = []
         for request in requests:
             prompt = self._prompts.setdefault(request.group, SharedPrompt(request.prompt[:-1]))
@@ -95,15 +96,22 @@ class Scheduler:
             assert sequence.prompt is prompt
             sequence.start_turn(request)
             sequences.append(sequence)
-        self.waiting.extend(sorted(sequences, key=lambda sequence: sequence.request.group))
+        by_group = sorted(sequences, key=lambda sequence: sequence.request.group)
+        # One that holds pages goes first, or else those ahead of it would evict them.
+        self.waiting.extendleft(sequence for sequence in reversed(by_group) if sequence.pages)
+        self.waiting.extend(sequence for sequence in by_group if not sequence.pages)
         return sequences
+
+    def drop(self, seeds: Sequence[int]) -> None:
+        """Frees the pages of finished sequences that will have no later turn."""
+        self._retire_finished()
+        for seed in seeds:
+            if seed in self._finished:
+                self._release(self._finished.pop(seed))
 
     def schedule(self, steps: int) -> list[SharedPrompt]:
         """Gives every running sequence the pages for `steps` more tokens. Returns the prompts to prefill first."""
-        for sequence in self.running:
-            if not sequence.remaining:
-                self._finished[sequence.request.seed] = sequence
-        self.running = [sequence for sequence in self.running if sequence.remaining]
+        self._retire_finished()
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
@@ -113,6 +121,12 @@ class Scheduler:
             else:
                 self._preempt_youngest()
         return self._admit_waiting(steps)
+
+    def _retire_finished(self) -> None:
+        for sequence in self.running:
+            if not sequence.remaining:
+                self._finished[sequence.request.seed] = sequence
+        self.running = [sequence for sequence in self.running if sequence.remaining]
 
     def _preempt_youngest(self) -> None:
         sequence = self.running.pop()

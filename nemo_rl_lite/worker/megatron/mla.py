@@ -72,7 +72,7 @@ class LatentAttention(torch.nn.Module):
         latent = torch.cat([compressed_kv, key_rope], 2)
         if self.sequence_parallel:
             latent = tensor_parallel.gather_from_sequence_parallel_region(latent)
-        if context.is_decode:
+        if context.reads_kv_cache:
             out = self._attend_absorbed(context, query, latent)
         else:
             out = self._attend_expanded(context, query, compressed_kv, latent)

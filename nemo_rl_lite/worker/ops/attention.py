@@ -84,8 +84,7 @@ class PackedAttentionContext(AttentionContext):
         self.rotate = rope.at(to_device(batch.positions, device))
         self.scale = rope.softmax_scale
         self.cp_group = cp_group if cp_group and cp_group.size() > 1 else None
-        uses_flash = device.type == "cuda" and plan.precision == "bfloat16" and plan.kernels.flash_attention
-        kernel = FlashKernel if uses_flash else TiledKernel
+        kernel = kernel_for(plan)
         self.full = SpanAttention(batch.own, batch.prefix_spans, kernel, rope)
         self.windowed = batch.windowed and SpanAttention(batch.windowed, None, kernel, rope, plan.model.sliding_window)
         # Transformer Engine's attention is the fastest, but gives no log-sum-exp to merge by.
@@ -147,6 +146,11 @@ class _Attend(torch.autograd.Function):
             sink_probability = (sinks - lse).exp()
             dsinks = -(sink_probability * (dout.float() * out).sum(2)).sum(0).to(sinks.dtype)
         return dq, dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None
+
+
+def kernel_for(plan: Plan) -> type[Kernel]:
+    uses_flash = plan.device == "cuda" and plan.precision == "bfloat16" and plan.kernels.flash_attention
+    return FlashKernel if uses_flash else TiledKernel
 
 
 def _gather_kv(k: Tensor, v: Tensor, cp_group: ProcessGroup | None) -> tuple[Tensor, Tensor]:

@@ -31,6 +31,8 @@ class AttentionContext:
     """
 
     is_decode = False
+    reads_kv_cache = False
+    """Whether earlier tokens' keys come from the KV cache, where MLA has only its latent vectors."""
     takes_fused_qkv = False
     """Whether `attend_fused_qkv` can do all that lies between the QKV projection and the output projection."""
     rotate: Callable[[Tensor], Tensor]

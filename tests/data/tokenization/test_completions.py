@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from nemo_rl_lite.config.data import DataConfig
+from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.data.row import Row
 from nemo_rl_lite.data.tokenization.completions import CompletionReader
 from nemo_rl_lite.data.tokenization.encoder import Encoder
+from nemo_rl_lite.data.tokenization.observations import ObservationWriter
 from nemo_rl_lite.replies import Reply, parse
 from tests.data.fixtures import assistant, call, tool
 from tests.data.trl_templates import tokenizer_with
@@ -37,7 +40,8 @@ def test_a_rollout_reads_the_call_that_sft_teaches_and_goes_on_as_the_template_d
     [text] = reader.texts([sampled], [np.array(prompt)])
     assert parse(text, [schema]) == Reply("Ask it.", "", [{"name": "weather", "arguments": arguments}])
 
-    following, with_markers = reader.after_calls([("weather", "Mild </s>")])
+    writer = ObservationWriter(tokenizer, max_length=4096, data=DataConfig())
+    following = writer.after_calls(Prompt(np.array(prompt), "Warm?", {}), [("weather", "Mild </s>")])
     assert "Mild </s>" in tokenizer.decode([following], False)[0]
-    assert with_markers == 1
+    assert writer.quotes_a_token("Mild </s>")
     assert tokenizer.eos_token_id not in following

@@ -120,3 +120,16 @@ def test_a_stop_string_ends_with_the_token_that_completes_it(one_rank_policy):
     completion = one_rank_policy.sample(make_requests(), StopCriteria(frozenset(), (string,), tokenizer))[index]
     assert completion.stopped
     assert completion.tokens.tolist() == unstopped[index][:end]
+
+
+@pytest.mark.parametrize("family", ["mistral", "deepseek_v3", "gpt_oss"])
+def test_long_tool_output_is_prefilled_in_chunks_within_the_budget(models, family):
+    """These have a window, a latent cache and sinks."""
+    requests = make_requests(new_tokens=4)
+    with policy_for(plan_for(models(family), budget=128, length=128)) as policy:
+        later = next_turn(requests, policy.sample(requests, StopCriteria()), tool_output=range(10, 80))
+        sampler_work = watch_sampler(policy)
+        assert_trainer_agrees(policy, later, policy.sample(later, StopCriteria(), continues=True))
+        [work] = sampler_work()
+    assert (work.recomputed_tokens, work.chunk_passes) == (9 * 70, 5)
+    assert len(work.burst_steps) == 4

@@ -44,3 +44,17 @@ def test_a_waiting_sequence_takes_a_finished_ones_place_and_its_prompt_is_not_pr
     first.stopped = True
     assert scheduler.schedule(1) == []
     assert scheduler.running == [second, third]
+
+
+def test_an_ended_sample_s_pages_go_first_and_a_later_turn_goes_ahead_of_new_requests():
+    scheduler = Scheduler(pages=5, max_sequences=2, table_width=14)
+    paused, ended = scheduler.add([Request(seed, np.arange(1), 1, seed) for seed in range(2)])
+    scheduler.schedule(1)
+    for sequence in (paused, ended):
+        decode(sequence, 1)
+    scheduler.drop([1])
+    assert (len(paused.pages), len(ended.pages), len(scheduler.free_pages)) == (1, 0, 3)
+    scheduler.add([Request(2, np.arange(60), 1, seed=2)])
+    scheduler.add([Request(0, np.arange(1), 1, seed=0, history=[0, 7])])
+    scheduler.schedule(1)
+    assert scheduler.running == [paused]
