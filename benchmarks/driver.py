@@ -13,6 +13,7 @@ import resource
 import string
 import tempfile
 import time
+import types
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -25,7 +26,7 @@ from benchmarks.workloads import MODEL_CONFIGS
 from nemo_rl_lite.config.settings import nested
 from nemo_rl_lite.driver.checked_data import checked_data
 from nemo_rl_lite.driver.policy import Policy
-from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
+from nemo_rl_lite.driver.rollout.process_pool import Process, ProcessPool
 from nemo_rl_lite.driver.rollout.turn_sampler import TurnSampler
 from nemo_rl_lite.driver.run import build_algorithm
 from nemo_rl_lite.driver.step_metrics import StepMetrics
@@ -48,6 +49,7 @@ class Cost:
     samples: int
     cpu_seconds: float
     detokenising_seconds: float
+    reward_seconds: float
     peak_gb: float
 
 
@@ -109,6 +111,7 @@ def measure(plan: Plan) -> Cost:
 
         apart: Counter[str] = Counter()
         TurnSampler._detokenise = _timed(TurnSampler._detokenise, apart, "detokenising")
+        Process.call_or_end = _timed_coroutine(Process.call_or_end, apart, "rewards")
         for step in range(1, algorithm.loader.steps + 1):
             apart.clear()
             started = time.process_time()
@@ -123,7 +126,7 @@ def measure(plan: Plan) -> Cost:
     assert metrics.values["train/tokens"] == samples * (plan.max_length - PROMPT_TOKENS)
     assert metrics.values["train/kl"] == 1, "The workers did not get every trained token once."
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return Cost(samples, seconds - apart.total(), apart["detokenising"], peak_bytes / 1e9)
+    return Cost(samples, seconds - apart.total(), apart["detokenising"], apart["rewards"], peak_bytes / 1e9)
 
 
 def _timed(function: Callable[..., Any], seconds: Counter[str], name: str) -> Callable[..., Any]:
@@ -131,9 +134,25 @@ def _timed(function: Callable[..., Any], seconds: Counter[str], name: str) -> Ca
 
     def timed(*args: Any) -> Any:
         started = time.thread_time()
-        result = function(*args)
-        seconds[name] += time.thread_time() - started
-        return result
+        try:
+            return function(*args)
+        finally:
+            seconds[name] += time.thread_time() - started
+
+    return timed
+
+
+def _timed_coroutine(function: Callable[..., Any], seconds: Counter[str], name: str) -> Callable[..., Any]:
+    """The same for an async function, of which only its own steps count, and not what runs while it waits."""
+
+    @types.coroutine
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        take_step = _timed(function(*args, **kwargs).send, seconds, name)
+        try:
+            while True:
+                yield take_step(None)
+        except StopIteration as end:
+            return end.value
 
     return timed
 
@@ -151,7 +170,7 @@ def main() -> None:
     parser.add_argument("--cold-cache", action="store_true", help="the driver also builds the data's cache first")
     arguments = parser.parse_args()
     print(f"{NODES} replicas of TP {TP}; {GROUP_SIZE} completions of {arguments.new_tokens:,} tokens for each prompt")
-    print("samples  CPU seconds  peak GB  | not counted: detokenising")
+    print("samples  CPU seconds  peak GB  | not counted: detokenising  rewards")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _in_new_process(save_inputs, folder, max(arguments.prompts) * arguments.steps)
@@ -161,7 +180,7 @@ def main() -> None:
                 _in_new_process(build_cache, plan)
             cost = _in_new_process(measure, plan)
             counted = f"{cost.samples:7,}  {cost.cpu_seconds:11.2f}  {cost.peak_gb:7.2f}"
-            print(f"{counted}  | {cost.detokenising_seconds:24.1f}s", flush=True)
+            print(f"{counted}  | {cost.detokenising_seconds:24.1f}s {cost.reward_seconds:7.1f}s", flush=True)
     print(json.dumps(asdict(cost)))
 
 

@@ -6,21 +6,26 @@ from typing import Any
 import numpy as np
 
 from nemo_rl_lite.protocol.batch import Shard
-from nemo_rl_lite.protocol.interfaces import Call
+from nemo_rl_lite.protocol.interfaces import Completions
 from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, Update
+
+FIRST_WORD = 258
+"""The ids below are special tokens and single bytes, which at random would not make text."""
 
 
 class StandInWorker:
-    """Answers as a worker would, at once. Ray has deserialised every argument by then."""
+    """Answers as a worker would, at once."""
 
-    def call(self, method: str, wants_result: bool, *args: Any) -> Any:
-        return Call(method, args, {}, wants_result).run(self) if wants_result else None
+    def call(self, wants_result: bool, packed: bytes, *resolved: Any) -> Any:
+        from nemo_rl_lite.launch.ray.packed_calls import unpack  # the reward's process has no need of Ray
+
+        return unpack(wants_result, packed, resolved).run(self) if wants_result else None
 
     def sample(self, requests: Sequence[Request], sampling: SamplingParams, *_: object) -> dict[int, Completion]:
-        completions = {}
+        completions = Completions()
         for request in requests:
             generator = np.random.default_rng(request.seed)
-            tokens = generator.integers(2, sampling.vocab_size, request.max_new_tokens, np.int32)
+            tokens = generator.integers(FIRST_WORD, sampling.vocab_size, request.max_new_tokens, np.int32)
             logprobs = -generator.random(request.max_new_tokens, np.float32)
             completions[request.seed] = Completion(tokens, logprobs, stopped=False)
         return completions

@@ -53,7 +53,7 @@ class GenerationSession:
 
     def configure(self, sampling: SamplingParams, stops: StopCriteria) -> None:
         self._sampling = sampling
-        self._stops = self._workers.put(stops)
+        self._stops = self._workers.put(stops) if stops.decoder else stops
         for replica in self._replicas:
             replica.is_configured = False
 
@@ -130,14 +130,12 @@ class GenerationSession:
 
     def _start(self, replica: _Replica) -> None:
         assert self._backlog
-        workers = self._workers
         pause = Pause(0 if self._in_lockstep else self._backlog.refill_level, self._bursts_per_call)
-        requests = workers.put(replica.inbox) if replica.inbox else []
         stops = None if replica.is_configured else self._stops  # with stop strings it holds the tokenizer
-        future = workers.submit(
+        future = self._workers.submit(
             replica.ranks,
             GenerationCalls.sample,
-            requests,
+            replica.inbox,
             self._sampling,
             stops,
             replica.has_started,

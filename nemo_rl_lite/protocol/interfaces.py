@@ -29,6 +29,28 @@ class Pause:
 NEVER = Pause()
 
 
+class Completions(dict[int, Completion]):
+    """Completions by seed. They travel as two long arrays, since Ray takes its time over each array that it carries."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self:
+            return Completions, ()
+        rest = [(seed, len(one.tokens), one.stopped, one.routes, one.routing) for seed, one in self.items()]
+        tokens = np.concatenate([completion.tokens for completion in self.values()])
+        logprobs = np.concatenate([completion.logprobs for completion in self.values()])
+        return _split_completions, (tokens, logprobs, rest)
+
+
+def _split_completions(tokens: np.ndarray, logprobs: np.ndarray, rest: Sequence[tuple[Any, ...]]) -> Completions:
+    completions = Completions()
+    start = 0
+    for seed, length, stopped, routes, routing in rest:
+        span = slice(start, start + length)
+        completions[seed] = Completion(tokens[span], logprobs[span], stopped, routes, routing)
+        start += length
+    return completions
+
+
 class GenerationCalls(Protocol):
     """Calls on the ranks of one replica, which is a whole copy of the model."""
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.batch import Shard
-from nemo_rl_lite.protocol.interfaces import NEVER, GenerationCalls, Pause, TrainCalls
+from nemo_rl_lite.protocol.interfaces import NEVER, Completions, GenerationCalls, Pause, TrainCalls
 from nemo_rl_lite.protocol.losses import Loss
 from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, StopCriteria, Update
 from nemo_rl_lite.storage import checksums
@@ -46,7 +46,7 @@ class Worker(GenerationCalls, TrainCalls):
         if not self._is_sampling:  # once only: it is a collective, and later calls do not go to all replicas alike
             self.backend.prepare_for_sampling()
             self._is_sampling = True
-        return self.sampler.sample(requests, sampling, stops, continues, pause, ended)
+        return Completions(self.sampler.sample(requests, sampling, stops, continues, pause, ended))
 
     def logprobs(self, shard: Shard, sampling: SamplingParams, reference: bool) -> np.ndarray | None:
         self._end_sampling()

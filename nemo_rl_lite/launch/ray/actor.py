@@ -15,9 +15,9 @@ import ray
 
 from nemo_rl_lite.errors import RunError, UserError, WorkerError
 from nemo_rl_lite.launch.ray import heartbeat
+from nemo_rl_lite.launch.ray.packed_calls import unpack
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.memory import what_to_lower
-from nemo_rl_lite.protocol.interfaces import Call
 
 OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate")
 UNUSED_BY_WORKERS = ("wandb", "tensorboard", "sklearn")
@@ -55,8 +55,9 @@ class Actor:
         _choose_gloo_interface()
         self.worker = self._guarded("start-up", Worker, self.plan, self.rank, rendezvous, model_folder)
 
-    def call(self, method: str, wants_result: bool, *args: Any, **kwargs: Any) -> Any:
-        return self._guarded(method, Call(method, args, kwargs, wants_result).run, self.worker)
+    def call(self, wants_result: bool, packed: bytes, *resolved: Any) -> Any:
+        call = unpack(wants_result, packed, resolved)
+        return self._guarded(call.method, call.run, self.worker)
 
     def _saving_progress(self) -> object:
         return self.worker.saving_progress() if self.worker else None

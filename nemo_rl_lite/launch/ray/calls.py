@@ -12,6 +12,7 @@ from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
 from nemo_rl_lite.launch.ray import heartbeat
 from nemo_rl_lite.launch.ray.hosts import hosts_on
+from nemo_rl_lite.launch.ray.packed_calls import pack
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.memory import what_to_lower
 from nemo_rl_lite.protocol.interfaces import Call
@@ -38,6 +39,7 @@ class ActorGroup(WorkerGroup):
         """Ray's ids of the nodes that the actors are on."""
         self._heartbeat_seconds = heartbeat.interval_seconds(plan)
         self._refs: dict[int, Any] = {}
+        self._packed: tuple[Any, ...] = ()
 
     def put(self, value: Any) -> Any:
         return ray.put(value)
@@ -58,10 +60,12 @@ class ActorGroup(WorkerGroup):
         return [results[rank] for rank in range(len(refs))]
 
     def _send(self, rank: int, call: Call) -> None:
-        # Ray resolves a reference only if it is an argument of its own.
-        self._refs[rank] = self.actors[rank].call.remote(call.method, call.wants_result, *call.args, **call.kwargs)
+        if call.wants_result:  # the first of a call's ranks
+            self._packed = pack(call)
+        self._refs[rank] = self.actors[rank].call.remote(call.wants_result, *self._packed)
 
     def _receive(self, ranks: Collection[int]) -> dict[int, Any]:
+        self._packed = ()  # it may refer to a batch in Ray's store
         results = self._some_results({rank: self._refs[rank] for rank in ranks})
         for rank in results:
             del self._refs[rank]  # or else Ray would keep the result in its store
