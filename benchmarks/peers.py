@@ -12,6 +12,8 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
+from benchmarks import agents
+from benchmarks.agent_tasks import Directory
 from benchmarks.workloads import WORKLOADS, Workload, random_reward
 
 ON_GPU = torch.cuda.is_available()
@@ -126,6 +128,27 @@ def run_quickstart_in_trl(seed: int, folder: Path) -> dict[str, Any]:
     return {"seconds": timer.seconds, "rewards": [log["reward"] for log in step_logs]}
 
 
+def run_agent_in_trl(folder: Path) -> dict[str, Any]:
+    dataset = read_dataset(folder / "rows.jsonl")
+    config = GRPOConfig(
+        **training_arguments(folder, steps=len(dataset) // agents.PROMPTS),
+        model_init_kwargs={"dtype": torch.float32},
+        num_generations=agents.GROUP_SIZE,
+        per_device_train_batch_size=agents.GROUP_SIZE,
+        gradient_accumulation_steps=agents.PROMPTS,
+        max_completion_length=200,  # for all turns and results together, which need about 130
+        max_tool_calling_iterations=agents.TURNS - 1,
+        shuffle_dataset=False,
+    )
+    timer = StepTimer()
+    model = str(folder / "taught/hf")
+    trainer = GRPOTrainer(model, args=config, train_dataset=dataset, environment_factory=Directory, callbacks=[timer])
+    trainer.train()
+    step_logs = trainer.state.log_history[:-1]
+    calls = [log["tools/call_frequency"] for log in step_logs]
+    return {"seconds": timer.seconds, "calls": calls, "tokens": [log["completions/mean_length"] for log in step_logs]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     peers = parser.add_subparsers(dest="peer", required=True)
@@ -136,11 +159,15 @@ def main() -> None:
     learning = peers.add_parser("quickstart", help="the quickstart in TRL, for benchmarks.learning")
     learning.add_argument("seed", type=int)
     learning.add_argument("folder", type=Path)
+    agent = peers.add_parser("agent", help="the multi-turn task of benchmarks.agents in TRL")
+    agent.add_argument("folder", type=Path)
     args = parser.parse_args()
     if args.peer == "trl":
         result = run_trl(WORKLOADS[args.workload], args.folder)
     elif args.peer == "vllm":
         result = run_vllm(WORKLOADS[args.workload], args.folder)
+    elif args.peer == "agent":
+        result = run_agent_in_trl(args.folder)
     else:
         result = run_quickstart_in_trl(args.seed, args.folder)
     print("\n" + json.dumps(result))

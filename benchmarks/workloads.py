@@ -12,6 +12,15 @@ from pathlib import Path
 from typing import Any
 
 MODEL_CONFIGS: dict[str, dict[str, Any]] = {
+    "tiny": {
+        "model_type": "qwen2",
+        "vocab_size": 512,
+        "num_hidden_layers": 2,
+        "hidden_size": 32,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "intermediate_size": 64,
+    },
     "135m": {
         "model_type": "qwen2",
         "vocab_size": 49152,

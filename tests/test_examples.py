@@ -3,14 +3,17 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from nemo_rl_lite.config.compose import Composer
 from nemo_rl_lite.driver.run import run
+from nemo_rl_lite.driver.tracking import lines
 from nemo_rl_lite.preflight import make_plan
 from tests.data.fixtures import write_jsonl
 from tests.jobs import GRPO, MEGATRON, ROOT, finished
 from tests.ranks import forked
+from tests.rollouts import script_the_model
 from tests.tiny import load_hf, save_tiny_model
 
 EXAMPLES = ROOT / "examples"
@@ -38,6 +41,34 @@ def test_the_calculator_is_called_and_only_sampled_tokens_are_trained_across_tur
     line = job.named("outputs/calculator").lines()[-1]
     assert line["train/tool_calls"] > 0 and line["train/logprob_error"] < 1e-4
     assert line["train/tokens"] == pytest.approx(32 * line["train/completion_length"])
+
+
+def test_the_guessing_game_takes_a_step_and_validates_on_other_words(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(EXAMPLES)
+    finished([sys.executable, "examples/secret_word/make_data.py"])
+    train, validation = (
+        {word for row in lines.read(Path(f"outputs/secret-word-data/{split}.jsonl")) for word in row["words"]}
+        for split in ("train", "validation")
+    )
+    assert train.isdisjoint(validation)
+
+    script_the_model(
+        monkeypatch, lambda episode: episode.prompt.start["row"]["words"][len(episode.turns)] + "<|im_end|>"
+    )
+    composer = Composer(EXAMPLES / "secret_word")
+    small = [
+        "grpo.max_num_steps=1",
+        "grpo.num_generations_per_prompt=2",
+        "grpo.max_val_samples=2",
+        "data.shuffle=false",
+    ]
+    small += [f"policy.model_name={job.model}", "policy.max_total_sequence_length=512", "cluster.device=cpu"]
+    [point] = composer.points(["+recipe=secret-word", *small], sweep=False)
+    run(make_plan(composer.settings(point)), forked)
+    rows = list(lines.read(Path("outputs/secret-word-data/train.jsonl")))[:6]
+    expected = np.mean([[1, 0.75, 0.5, 0][row["words"].index(row["secret"])] for row in rows])
+    assert job.named("outputs/secret-word").lines()[-1]["train/reward"] == pytest.approx(expected)
 
 
 def test_dpo_prefers_the_chosen_replies(job, tmp_path):

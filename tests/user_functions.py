@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from pathlib import Path
 
 
 def even_share(completion_ids, **_):
@@ -19,6 +20,8 @@ def spread_by_level(level, **_):
 
 def held(completion_ids, trainer_state, **_):
     """`even_share`, which stands still in step 3 for as long as the file that HOLD names is there."""
+    if "HOLD" in os.environ:
+        Path(os.environ["HOLD"]).with_name(f"scored_on_{os.uname().nodename}").touch()
     while trainer_state.global_step == 2 and os.path.exists(os.environ.get("HOLD", "")):
         time.sleep(0.05)
     return even_share(completion_ids)

@@ -15,7 +15,8 @@ GIVEN_AS_LISTS = ("data_sources", "solution_strs", "ground_truths", "extra_infos
 
 
 def is_compute_score(function: Callable[..., Any]) -> bool:
-    return not {"solution_str", "solution_strs"}.isdisjoint(inspect.signature(function).parameters)
+    parameters = inspect.signature(function).parameters
+    return "completions" not in parameters and ("solution_str" in parameters or "solution_strs" in parameters)
 
 
 def as_reward(compute_score: Callable[..., Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:

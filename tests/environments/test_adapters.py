@@ -43,6 +43,7 @@ def test_each_openenv_episode_has_a_session_of_its_own(job_with, server, monkeyp
         assert (sample["reward"], sample["ending"]) == (2 * sample["row"] + 0.5, "done")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.xdist_group("openenv")
 def test_openenv_actions_may_be_json_and_a_wrong_one_is_the_model_s_to_mend(job_with, server, monkeypatch):
     turns = ["words", '{"word": "a"}', '```json\n{"words": "a"}\n```', "Bye"]

@@ -18,7 +18,7 @@ from tests.ranks import Ranks, forked
 from tests.rollouts import ENVIRONMENTS, playing, script_the_model
 from tests.worker.sampling import _watch_sampler
 
-ECHO = playing("Echo", length=256, **{"grpo.max_num_steps": 2, "policy.generation.max_new_tokens": 9})
+ECHO = playing("Echo", length=256, **{"grpo.max_num_steps": 2, "policy.generation.max_new_tokens": 5})
 OVERLAPS = {f"{MEGATRON}.distributed_data_parallel_config.overlap_param_gather": True}
 JITTER = {"env.environment_kwargs": {"jitter": 0.05}}
 
@@ -56,13 +56,16 @@ def test_the_reward_is_the_sum_of_the_steps_and_get_reward_and_reset_ends_the_pr
     for line in job.lines():
         assert line["train/logprob_error"] < 1e-4
         assert line["train/tokens"] == pytest.approx(12 * line["train/completion_length"])
-        assert line["train/completion_length"] <= 9 * line["train/turns"]
+        assert line["train/completion_length"] <= 5 * line["train/turns"]
 
 
 @pytest.mark.parametrize(
     "layout",
-    [{"tp": 2, "sp": True, "cp": 2}, {"workers": 2, "env.max_concurrency": 5} | OVERLAPS, {"pp": 2}],
-    ids=str,
+    [
+        pytest.param({"workers": 2, "env.max_concurrency": 5} | OVERLAPS, id="dp2"),
+        pytest.param({"tp": 2, "sp": True, "cp": 2}, id="tp*cp", marks=pytest.mark.exhaustive),
+        pytest.param({"pp": 2}, id="pp2", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_run_is_the_same_in_any_order_of_arrival_and_any_layout(job, baseline, layout):
     job.run(ECHO, JITTER, layout)
@@ -78,13 +81,15 @@ def test_replicas_that_share_experts_take_turns_as_they_come(job, models):
     assert job.lines()[0]["train/logprob_error"] < 1e-4
 
 
-def test_a_cache_that_forces_preemption_changes_nothing(job, baseline):
-    long_turns = {"policy.generation.max_new_tokens": 70, "grpo.max_num_steps": 1, "grpo.num_prompts_per_step": 1}
-    settings = ECHO | long_turns | {"grpo.num_generations_per_prompt": 6, "grpo.max_rollout_turns": 2}
-    work = run_watched(job, settings, {"policy.generation.kv_cache_tokens": 320}, tp=2)
-    assert work[0].preemptions > 0
-    assert_same_run(job, baseline(settings))
+def test_tp_cp_and_a_cache_that_forces_preemption_change_nothing(job_with):
+    sizes = {"grpo.max_num_steps": 1, "grpo.num_prompts_per_step": 2, "grpo.num_generations_per_prompt": 2}
+    settings = playing("Waits", turns=2, length=128) | sizes | {"policy.generation.max_new_tokens": 48}
+    job = job_with([{"prompt": "Go.", "seconds": 0}] * 2)
+    work = run_watched(job, settings, {"policy.generation.kv_cache_tokens": 176}, tp=2, sp=True, cp=2)
+    assert sum(rank.preemptions for rank in work) > 0
+    assert_same_run(job, job.named("roomy").run(settings))
     assert job.lines()[0]["train/logprob_error"] < 1e-4
+    assert job.lines()[0]["train/turns"] == 2
 
 
 def test_each_token_is_computed_once_and_so_is_each_prompt_that_episodes_share(job, monkeypatch):
@@ -99,6 +104,7 @@ def test_each_token_is_computed_once_and_so_is_each_prompt_that_episodes_share(j
     assert work.recomputed_tokens == (batch.lengths - batch.prompt_lengths - batch.trained_lengths).sum()
 
 
+@pytest.mark.exhaustive
 def test_a_resumed_run_is_the_unbroken_one(job, baseline):
     stop_after(job, 1, ECHO)
     assert_same_run(job.run(ECHO), baseline(ECHO))

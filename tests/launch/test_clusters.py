@@ -6,14 +6,17 @@ import secrets
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
+from nemo_rl_lite.driver.tracking import lines
 from tests.jobs import REWARDS, ROOT, SFT, assert_same_run, finished
 from tests.launch.running import AWKWARD, HELD, wait_until
+from tests.rollouts import playing
 
 pytestmark = [
     pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("slurmctld"), reason="It needs root and Slurm."),
@@ -68,7 +71,8 @@ def wait_for_state(login, number, *states):
 
 def test_cp_2_across_nodes_is_signalled_requeues_and_ends_equal_to_one_unbroken_rank(login, job, unbroken, hold):
     job = job.named(AWKWARD)
-    number, log = submit(login, job, HELD, {"cluster.num_nodes": 2, "cluster.slurm.time": "30"}, cp=2)
+    two_nodes = {"cluster.num_nodes": 2, "cluster.slurm.time": "30", "env.on_all_nodes": True}
+    number, log = submit(login, job, HELD, two_nodes, cp=2)
     wait_until(lambda: len(job.lines()) == 2 or "Traceback" in (log.read_text() if log.exists() else ""))
     assert "is queued or running" in login(*job.command(ON_SLURM, HELD), status=2)
     login("scancel", "--batch", "--signal=USR1", number)
@@ -81,6 +85,17 @@ def test_cp_2_across_nodes_is_signalled_requeues_and_ends_equal_to_one_unbroken_
     assert "Resuming from" in log.read_text()
     assert not Path("ran").exists()
     assert_same_run(job, unbroken)
+    assert len(list(hold.parent.glob("scored_on_n[01]"))) == 2
+
+
+@pytest.mark.exhaustive
+def test_episodes_are_spread_over_two_nodes_and_give_the_same_run(login, job, baseline, tmp_path):
+    settings = playing("Echo", length=256)
+    events = tmp_path / "events.jsonl"
+    number, log = submit(login, job, settings, {"cluster.num_nodes": 2, "env.environment_kwargs.log": str(events)})
+    assert "ExitCode=0:0" in wait_for_state(login, number, "COMPLETED"), log.read_text()
+    assert Counter(event["host"] for event in lines.read(events)) == {"n0": 6, "n1": 6}
+    assert_same_run(job, baseline(settings))
 
 
 def test_a_sweep_is_one_job_for_each_point_and_a_failing_job_has_a_failing_status(login, job):

@@ -82,6 +82,7 @@ def parse_row(values: dict[str, Any], file_type: str, source: Source, row_format
     extra_columns.read(columns, row, reader, with_reasoning)
     if has_class and isinstance(row.prompt, str) and not row.prompt.strip():
         row.prompt = [{"role": "user", "content": ""}]
+        row.used.discard(column)
     apply_prompt_files(columns, row, source)
     extra_columns.check_unused(columns, row, source, row_format)
     return row

@@ -115,7 +115,7 @@ def _describe_data(plan: Plan, facts: dict[str, Any]) -> str:
     dropped = facts["dropped_rows"] + facts["dropped_validation_rows"]
     lines = [
         f"{counts}; {dropped:,} dropped (limit {plan.max_length:,} tokens)",
-        *_source_lines(facts["sources"], has_rewards=plan.settings.rollout is not None),
+        *_source_lines(facts["sources"], plan),
         *facts["tokenizer_notes"],
     ]
     return ("\n" + " " * LABEL_WIDTH).join(lines)
@@ -142,8 +142,9 @@ def _describe_padding(plan: Plan, facts: dict[str, Any]) -> str:
     )
 
 
-def _source_lines(sources: dict[str, list[dict[str, Any]]], has_rewards: bool) -> Iterator[str]:
-    others = "not used in the prompt, and given to the rewards" if has_rewards else "not used"
+def _source_lines(sources: dict[str, list[dict[str, Any]]], plan: Plan) -> Iterator[str]:
+    readers = "the environment and the rewards" if plan.settings.env.environment else "the rewards"
+    others = f"not used in the prompt, and given to {readers}" if plan.settings.rollout else "not used"
     for role, accounts in sources.items():
         for account in accounts:
             files = [Path(file) for file in account["files"]]

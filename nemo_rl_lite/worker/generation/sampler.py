@@ -78,7 +78,8 @@ class Sampler:
         """Returns false if no sequence is left."""
         steps = self.plan.decode_steps_per_sync
         prompts = self.runner.prefill_batches(scheduler.schedule(steps))
-        running = scheduler.running
+        # Neighbours with one prompt read its keys together.
+        running = sorted(scheduler.running, key=lambda sequence: sequence.request.group)
         chunks = chunk_batches(running, self.plan)
         steps = min(steps, max((sequence.remaining for sequence in running), default=0))
         prompt_passes, chunk_passes, batch_size, steps = self._max_over_ep(
