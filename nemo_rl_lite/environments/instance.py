@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.random  # NumPy would import this when it is first used, which is in every fork
 
 from nemo_rl_lite.environments.copies import Copy
 from nemo_rl_lite.environments.definition import Definition
@@ -17,6 +18,7 @@ from nemo_rl_lite.user_code.messages import CallFailed
 
 type Eventually[Result] = Result | Awaitable[Result]
 
+_imported: dict[str, Definition] = {}
 _instance: Any = None
 
 
@@ -31,11 +33,13 @@ class Step(NamedTuple):
 def import_all(definitions: Sequence[Definition]) -> None:
     """Runs once in the fork server, so that no episode waits for an import."""
     for definition in definitions:
+        _imported[definition.name] = definition
         assert definition.hooks
 
 
-def reset(definition: Definition, row: dict[str, Any], seed: int, max_characters: int) -> Eventually[Observation]:
+def reset(name: str, row: dict[str, Any], seed: int, max_characters: int) -> Eventually[Observation]:
     global _instance
+    definition = _imported[name]
     _seed_generators(seed)
     _instance = definition.environment_class(**definition.kwargs)
     if "close" in definition.hooks:
@@ -70,8 +74,8 @@ def get_reward() -> Eventually[float | None]:
     return then(_instance.get_reward(), _as_reward)
 
 
-def copy(definition: Definition) -> Copy:
-    return Copy.of(_instance, definition)
+def copy(name: str) -> Copy:
+    return Copy.of(_instance, _imported[name])
 
 
 def close() -> Eventually[None]:

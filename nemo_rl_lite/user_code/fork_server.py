@@ -1,5 +1,6 @@
 """One process on each node, which forks the others in milliseconds, and sees to it that none is left behind."""
 
+import asyncio
 import ctypes
 import gc
 import os
@@ -43,6 +44,7 @@ def serve(control: Connection, prepare: Callable[[], object]) -> None:
     try:
         with suppress(EOFError, ConnectionError):
             control.send(_error_of(prepare))
+            asyncio.new_event_loop().close()  # what its first use sets up, no fork has to
             gc.freeze()  # a collection in a fork would copy every page that it visits
             server.run()
     finally:

@@ -20,14 +20,12 @@ from nemo_rl_lite.config.env import EnvConfig
 from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
 from nemo_rl_lite.driver.rollout.tasks import all_of
 from nemo_rl_lite.environments import instance
-from nemo_rl_lite.environments.definition import definitions_of
 
 config = EnvConfig(environment=sys.argv[1], environment_kwargs={"log": sys.argv[2]})
-[definition] = definitions_of(config).values()
 
 async def play(at):
     async with pool.episode_process() as process:
-        await process.call(instance.reset, definition, {"fault": "hang", "at": at}, 0, 100, timeout=300)
+        await process.call(instance.reset, "Faulty", {"fault": "hang", "at": at}, 0, 100, timeout=300)
         await process.call(instance.step, "", 100, timeout=300)
 
 with ProcessPool(config) as pool:

@@ -34,7 +34,7 @@ class OpenEnvironment:
     async def reset(self, row: dict[str, Any], seed: int) -> Observation:
         await self._process.start()
         self._has_instance = True
-        return await self._call("reset", instance.reset, self.definition, row, seed, self._max_characters)
+        return await self._call("reset", instance.reset, self.definition.name, row, seed, self._max_characters)
 
     async def step(self, reply: str) -> instance.Step:
         return await self._call("step", instance.step, reply, self._max_characters)
@@ -46,7 +46,7 @@ class OpenEnvironment:
         return await self._call("get_reward", instance.get_reward)
 
     async def copy(self) -> Copy:
-        return await self._call("The copy for the rewards", instance.copy, self.definition)
+        return await self._call("The copy for the rewards", instance.copy, self.definition.name)
 
     async def close(self) -> str | None:
         """Returns what went wrong, if anything."""
