@@ -25,6 +25,11 @@ def read(page):
     return page.read_text(encoding="utf-8")
 
 
+def is_keyword_of(setting, key):
+    """The keys of these settings are the user's own."""
+    return setting.endswith("_kwargs") and is_under(key, setting)
+
+
 def anchors_of(page):
     """As GitHub derives them from the headings."""
     headings = re.findall(r"^#+ (.+)", read(page), re.MULTILINE)
@@ -83,7 +88,8 @@ def test_modules_that_commands_run_exist(page):
 
 @for_each_page
 def test_recipes_exist(page):
-    known = {*Composer().files("recipe"), *Composer(ROOT / "examples/calculator").files("recipe"), "NAME"}
+    of_examples = (file.stem for file in ROOT.glob("examples/*/recipe/*.yaml"))
+    known = {*Composer().files("recipe"), *of_examples, "NAME"}
     for names in re.findall(r"\+recipe=([\w.,-]*\w)", read(page)):
         assert set(names.split(",")) <= known
 
@@ -94,7 +100,8 @@ def test_recipes_exist(page):
 def test_settings_exist(page):
     sections = "policy|grpo|sft|loss_fn|env|data|cluster|checkpointing|logger"
     keys = re.findall(rf"[ `']((?:{sections})\.[a-z_.0-9]+)[=`]", read(page))
-    unknown = [key for key in keys if not any(is_under(leaf, key) for leaf in leaves())]
+    known = leaves()
+    unknown = [key for key in keys if not any(is_under(leaf, key) or is_keyword_of(leaf, key) for leaf in known)]
     assert [key for key in unknown if not key.endswith(".py")] == []
 
 

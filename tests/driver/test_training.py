@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from nemo_rl_lite.data.prepare import prepare
-from nemo_rl_lite.driver.generation_client import GenerationClient
 from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.driver.rollout.turn_sampler import TurnSampler
 from nemo_rl_lite.driver.train_client import TrainClient
 from nemo_rl_lite.errors import SettingsError
 from nemo_rl_lite.protocol.types import Completion
@@ -133,7 +133,8 @@ def test_only_sampled_tokens_are_trained_and_exactly_as_sampled(job, tmp_path, t
     letters = [backend.token_to_id(letter) for letter in "weather"]
     assert len(backend.encode("weather", add_special_tokens=False).ids) < len(letters)
     completion = Completion(np.array(letters), np.zeros(7, np.float32), False)
-    monkeypatch.setattr(GenerationClient, "sample", lambda self, requests, *_: [completion] * len(requests))
+    deliver = TurnSampler._deliver
+    monkeypatch.setattr(TurnSampler, "_deliver", lambda self, turns: deliver(self, dict.fromkeys(turns, completion)))
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": [user("a"), assistant("b"), user("c")]}])
     job.run(GRPO, {"data.train.data_path": str(rows)}, kl=0.1)
     assert {tuple(sample.tokens[sample.mask]) for sample in trained_samples} == {tuple(letters)}

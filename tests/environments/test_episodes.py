@@ -56,7 +56,7 @@ def test_the_reward_is_the_sum_of_the_steps_and_get_reward_and_reset_ends_the_pr
     for line in job.lines():
         assert line["train/logprob_error"] < 1e-4
         assert line["train/tokens"] == pytest.approx(12 * line["train/completion_length"])
-        assert line["train/completion_length"] <= 5 * line["train/turns"]
+        assert line["train/tokens"] <= 5 * round(12 * line["train/turns"])
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_cp_2_across_nodes_is_signalled_requeues_and_ends_equal_to_one_unbroken_
     assert "Resuming from" in log.read_text()
     assert not Path("ran").exists()
     assert_same_run(job, unbroken)
-    assert len(list(hold.parent.glob("scored_on_n[01]"))) == 2
+    assert len(list(hold.parent.glob("scored_on_n[12]"))) == 2
 
 
 @pytest.mark.exhaustive
@@ -94,7 +94,7 @@ def test_episodes_are_spread_over_two_nodes_and_give_the_same_run(login, job, ba
     events = tmp_path / "events.jsonl"
     number, log = submit(login, job, settings, {"cluster.num_nodes": 2, "env.environment_kwargs.log": str(events)})
     assert "ExitCode=0:0" in wait_for_state(login, number, "COMPLETED"), log.read_text()
-    assert Counter(event["host"] for event in lines.read(events)) == {"n0": 6, "n1": 6}
+    assert Counter(event["host"] for event in lines.read(events)) == {"n1": 6, "n2": 6}
     assert_same_run(job, baseline(settings))
 
 

@@ -109,7 +109,7 @@ def test_a_router_that_has_moved_since_sampling_shows_as_mismatch(models):
 def test_replay_keeps_the_samplers_experts_after_the_choice_has_moved(models, layout):
     """DeepSeek's bias moves the choice and no weight, so with replay it changes no log-prob."""
     settings = REPLAY | {"policy.generation.kv_cache_tokens": 128}  # so that the second turn finds some evicted
-    requests = make_requests(group_size=2, new_tokens=5)
+    requests = make_requests(group_size=2 * layout.get("cp", 1), new_tokens=5)  # each CP rank samples by itself
     with policy_for(plan_for(models("deepseek_v3"), layout, settings, length=80)) as policy:
         requests = next_turn(requests, policy.sample(requests), tool_output=(5, 6))
         sampler_work = watch_sampler(policy)
