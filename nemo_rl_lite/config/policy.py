@@ -139,14 +139,14 @@ class RouterReplayConfig(Section):
 
 
 class KernelsConfig(Section):
-    """The GPU's fast paths. Each has a plain one that takes over when it is off."""
+    """The fast paths. Each has a plain one that takes over when it is off. A CPU has only `flash_attention`."""
 
     transformer_engine: bool = True
     """Build the layers from Transformer Engine's, where it is installed and the precision is bfloat16."""
     cudnn_attention: bool = True
     """With Transformer Engine and `flash_attention`: cuDNN's attention, where no prompt is shared and CP is 1."""
     flash_attention: bool = True
-    """FlashAttention for training and prompts in bfloat16. If false, float32 matrix multiplies."""
+    """FlashAttention on CPU, and on a GPU for training and prompts in bfloat16. If false, matrix multiplies."""
     fused_layers: bool = True
     """Triton kernels for RoPE, the MLP's activation, and merging attention over a shared prompt."""
     fused_head: bool = True

@@ -40,7 +40,7 @@ class Plan:
 
     @property
     def kernels(self) -> KernelsConfig:
-        """The fast paths that a GPU may take."""
+        """The fast paths that the workers may take."""
         allowed = self.settings.policy.kernels
         return allowed if self.triton else allowed.without_triton()
 

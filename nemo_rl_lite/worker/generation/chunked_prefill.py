@@ -12,9 +12,8 @@ from nemo_rl_lite.planning.packing import Microbatch, Spans
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.generation.kv_cache import KVCache
 from nemo_rl_lite.worker.generation.scheduler import SequenceState, slots
-from nemo_rl_lite.worker.ops.attention import SpanAttention, kernel_for
+from nemo_rl_lite.worker.ops.attention import SpanAttention, kernel_for, tiled_kernel_for
 from nemo_rl_lite.worker.ops.attention_context import AttentionContext, AttentionLayer
-from nemo_rl_lite.worker.ops.attention_kernels import TiledKernel
 from nemo_rl_lite.worker.ops.device import to_device
 from nemo_rl_lite.worker.ops.rope import Rope
 
@@ -90,7 +89,8 @@ class ChunkContext(AttentionContext):
         lengths = [chunk.stop - chunk.start for chunk in chunks]
         keys = [chunk.key_slots for chunk in chunks]
         self.new_slots = to_device(np.concatenate(_last(keys, lengths)), device)
-        kernel = TiledKernel if plan.model.latent else kernel_for(plan)  # a latent vector is too wide for Flash
+        # A latent vector is too wide for a GPU's FlashAttention.
+        kernel = tiled_kernel_for(plan) if plan.model.latent else kernel_for(plan)
         self.full = SpanAttention(_spans(lengths, keys), None, kernel, rope)
         window = plan.model.sliding_window
         if window:

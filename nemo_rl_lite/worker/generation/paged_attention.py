@@ -9,9 +9,8 @@ from nemo_rl_lite.planning.packing import Microbatch, Spans, runs
 from nemo_rl_lite.worker.generation.decode_state import PREFIX_LENGTH, SUFFIX_LENGTH, TILE_SIZE, QueryTile
 from nemo_rl_lite.worker.generation.kv_cache import KVCache
 from nemo_rl_lite.worker.generation.scheduler import slots
-from nemo_rl_lite.worker.ops.attention import PackedAttentionContext, SpanAttention
+from nemo_rl_lite.worker.ops.attention import PackedAttentionContext, SpanAttention, tiled_kernel_for
 from nemo_rl_lite.worker.ops.attention_context import AttentionContext, AttentionLayer
-from nemo_rl_lite.worker.ops.attention_kernels import TiledKernel
 from nemo_rl_lite.worker.ops.device import to_device
 from nemo_rl_lite.worker.ops.rope import Rope
 
@@ -83,7 +82,7 @@ class TritonDecodeContext(AttentionContext):
 
 
 class TorchDecodeContext(AttentionContext):
-    """Paged attention by the trainer's plain kernel, with the cache's slots for keys."""
+    """Paged attention by the trainer's tiled kernel, with the cache's slots for keys."""
 
     is_decode = True
     reads_kv_cache = True
@@ -118,7 +117,8 @@ class TorchDecodeContext(AttentionContext):
                 query_lengths=tile_sizes[tile_starts],
                 key_lengths=prefix_lengths[tile_starts],
             )
-        self.full = SpanAttention(suffix_spans, prefix_spans, TiledKernel, rope)
+        kernel = tiled_kernel_for(kv_cache.plan)
+        self.full = SpanAttention(suffix_spans, prefix_spans, kernel, rope)
 
         window = kv_cache.plan.model.sliding_window
         if window:
@@ -127,7 +127,7 @@ class TorchDecodeContext(AttentionContext):
             starts = np.c_[prefix_lengths, suffix_starts + suffix_lengths] - lengths
             window_keys = key_slots(sequences.repeat(2), starts.ravel(), lengths.ravel())
             window_spans = Spans(sequences, window_keys, one_query_each, lengths.sum(1))
-            self.windowed = SpanAttention(window_spans, None, TiledKernel, rope)
+            self.windowed = SpanAttention(window_spans, None, kernel, rope)
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys = self.kv_cache.data[layer.index, 0]

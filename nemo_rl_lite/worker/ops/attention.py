@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 from nemo_rl_lite.planning.packing import Microbatch, Spans
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.ops.attention_context import AttentionContext, AttentionLayer
-from nemo_rl_lite.worker.ops.attention_kernels import FlashKernel, Kernel, TiledKernel
+from nemo_rl_lite.worker.ops.attention_kernels import CpuFlashKernel, FlashKernel, Kernel, TiledKernel
 from nemo_rl_lite.worker.ops.collectives import all_gather, reduce_scatter
 from nemo_rl_lite.worker.ops.device import to_device, uses_triton
 from nemo_rl_lite.worker.ops.rope import Rope
@@ -150,7 +150,11 @@ class _Attend(torch.autograd.Function):
 
 def kernel_for(plan: Plan) -> type[Kernel]:
     uses_flash = plan.device == "cuda" and plan.precision == "bfloat16" and plan.kernels.flash_attention
-    return FlashKernel if uses_flash else TiledKernel
+    return FlashKernel if uses_flash else tiled_kernel_for(plan)
+
+
+def tiled_kernel_for(plan: Plan) -> type[TiledKernel]:
+    return CpuFlashKernel if plan.device == "cpu" and plan.kernels.flash_attention else TiledKernel
 
 
 def _gather_kv(k: Tensor, v: Tensor, cp_group: ProcessGroup | None) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,11 @@ from torch import Tensor
 from nemo_rl_lite.planning.layout import TILE_QUERIES
 from nemo_rl_lite.planning.packing import Spans, runs
 from nemo_rl_lite.worker.ops.device import to_device
-from nemo_rl_lite.worker.ops.torch_compat import VarlenFlashAttention
+from nemo_rl_lite.worker.ops.torch_compat import (
+    VarlenFlashAttention,
+    cpu_flash_attention,
+    cpu_flash_attention_backward,
+)
 
 TILE_SCORES = 2**18
 """How many scores one batch of tiles holds for each head."""
@@ -63,6 +67,7 @@ class _Tiles:
     keys: Tensor
     visible_keys: Tensor
     """How many keys each query sees; 0 for a repeated one."""
+    all_visible: bool
     real_indices: Tensor
     """Where the queries that are not repeats stand in the flattened tiles."""
     real_queries: Tensor
@@ -83,11 +88,12 @@ class TiledKernel:
         out = q.new_empty(q.shape)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32)
         for tiles in self.batches:
-            scores = self._scores(tiles, _gather(q, tiles.queries, kv_heads), _gather(k, tiles.keys, kv_heads))
-            max_score = scores.amax(-1, keepdim=True)
-            total = scores.sub_(max_score).exp_().sum(-1, keepdim=True)
-            _scatter(out, tiles, scores @ _gather(v, tiles.keys, kv_heads) / total)
-            _scatter(lse[..., None], tiles, max_score + total.log())
+            tile_q = _gather(q, tiles.queries, kv_heads)
+            tile_k = _gather(k, tiles.keys, kv_heads)
+            tile_v = _gather(v, tiles.keys, kv_heads)
+            tile_out, tile_lse = self._forward(tile_q, tile_k, tile_v, self._mask(tiles, q.shape[1] // kv_heads))
+            _scatter(out, tiles, tile_out)
+            _scatter(lse[..., None], tiles, tile_lse[..., None])
         return out, lse
 
     def backward(
@@ -95,30 +101,61 @@ class TiledKernel:
     ) -> Tensor:
         kv_heads = k.shape[1]
         dq = q.new_empty(q.shape)
-        delta = (dout.float() * out).sum(-1, keepdim=True)
         for tiles in self.batches:
-            tile_q = _gather(q, tiles.queries, kv_heads)
-            tile_dout = _gather(dout, tiles.queries, kv_heads)
-            tile_delta = _gather(delta, tiles.queries, kv_heads)
-            tile_lse = _gather(lse[..., None], tiles.queries, kv_heads)
-            tile_k = _gather(k, tiles.keys, kv_heads)
-            tile_v = _gather(v, tiles.keys, kv_heads)
-            weights = self._scores(tiles, tile_q, tile_k).sub_(tile_lse).exp_()
-            dscores = (tile_dout @ tile_v.mT).sub_(tile_delta).mul_(weights).mul_(self.scale)
-            _scatter(dq, tiles, dscores @ tile_k)
-            dk.index_add_(0, tiles.keys.flatten(), (dscores.mT @ tile_q).transpose(1, 2).flatten(0, 1))
-            dv.index_add_(0, tiles.keys.flatten(), (weights.mT @ tile_dout).transpose(1, 2).flatten(0, 1))
+            tile_dq, tile_dk, tile_dv = self._backward(
+                dout=_gather(dout, tiles.queries, kv_heads),
+                q=_gather(q, tiles.queries, kv_heads),
+                k=_gather(k, tiles.keys, kv_heads),
+                v=_gather(v, tiles.keys, kv_heads),
+                out=_gather(out, tiles.queries, kv_heads),
+                lse=_gather(lse[..., None], tiles.queries, kv_heads)[..., 0],
+                mask=self._mask(tiles, q.shape[1] // kv_heads),
+            )
+            _scatter(dq, tiles, tile_dq)
+            dk.index_add_(0, tiles.keys.flatten(), tile_dk.transpose(1, 2).flatten(0, 1))
+            dv.index_add_(0, tiles.keys.flatten(), tile_dv.transpose(1, 2).flatten(0, 1))
         return dq
 
-    def _scores(self, tiles: _Tiles, q: Tensor, k: Tensor) -> Tensor:
-        scores = (q * self.scale) @ k.mT
-        columns = torch.arange(k.shape[2], device=k.device)
-        visible_keys = tiles.visible_keys[:, None, :, None, None]
+    def _mask(self, tiles: _Tiles, heads_per_kv_head: int) -> Tensor | None:
+        """Returns what to add to the scores, or None if every query sees every key."""
+        if tiles.all_visible:
+            return None
+        columns = torch.arange(tiles.keys.shape[1], device=tiles.keys.device)
+        visible_keys = tiles.visible_keys.repeat_interleave(heads_per_kv_head, 1)[:, None, :, None]
         is_masked = columns >= visible_keys
         if self.window:
             is_masked |= columns < visible_keys - self.window
-        scores.unflatten(2, (tiles.queries.shape[1], -1)).masked_fill_(is_masked, -torch.inf)
-        return scores
+        return torch.where(is_masked, -torch.inf, 0.0)
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        scores = self._scores(q, k, mask)
+        max_score = scores.amax(-1, keepdim=True)
+        total = scores.sub_(max_score).exp_().sum(-1, keepdim=True)
+        return scores @ v / total, (max_score + total.log())[..., 0]
+
+    def _backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        delta = (dout * out).sum(-1, keepdim=True)
+        weights = self._scores(q, k, mask).sub_(lse[..., None]).exp_()
+        dscores = (dout @ v.mT).sub_(delta).mul_(weights).mul_(self.scale)
+        return dscores @ k, dscores.mT @ q, weights.mT @ dout
+
+    def _scores(self, q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
+        scores = (q * self.scale) @ k.mT
+        return scores if mask is None else scores.add_(mask)
+
+
+class CpuFlashKernel(TiledKernel):
+    """The same tiles, each by one call of PyTorch's FlashAttention for CPUs."""
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        return cpu_flash_attention(q, k, v, mask, self.scale)
+
+    def _backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        return cpu_flash_attention_backward(dout, q, k, v, out, lse, mask, self.scale)
 
 
 type Kernel = FlashKernel | TiledKernel
@@ -153,6 +190,7 @@ def _tile_batches(spans: Spans, causal: bool, window: int | None, device: torch.
             queries=to_device(queries, device),
             keys=to_device(keys, device),
             visible_keys=to_device(visible_keys, device),
+            all_visible=(visible_keys == width.max()).all() and not (window and width.max() > window),
             real_indices=to_device(np.flatnonzero(visible_keys), device),
             real_queries=to_device(queries[visible_keys > 0], device),
         )

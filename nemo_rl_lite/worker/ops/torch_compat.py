@@ -51,6 +51,20 @@ class VarlenFlashAttention:
         return options
 
 
+def cpu_flash_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    """Takes [batch, heads, tokens, head size]. Unlike the public function, it also returns the log-sum-exp."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scale)
+
+
+def cpu_flash_attention_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, ...]:
+    """Returns the gradients of `q`, `k` and `v`."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        dout, q, k, v, out, lse, dropout_p=0.0, is_causal=False, attn_mask=mask, scale=scale
+    )
+
+
 def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """Returns `inputs @ weight.T`, by oneDNN. It has no backward."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
