@@ -32,6 +32,31 @@ class Directory:
         return random.random()
 
 
+class Office(Directory):
+    """The same task, with two tools that it does not need. As is usual for an agent, its prompt is mostly tools."""
+
+    def book_room(self, room: str, day: str) -> str:
+        """Books a meeting room.
+
+        Args:
+            room: The room's name.
+            day: The day of the week.
+        """
+        return f"{room} is booked for {day}."
+
+    def send_note(self, name: str, text: str) -> str:
+        """Sends a short note to a colleague.
+
+        Args:
+            name: The person's first name.
+            text: What the note says.
+        """
+        return f"{name} has your note of {len(text)} characters."
+
+
+TOOL_TASKS = {"Directory": Directory, "Office": Office}
+
+
 def directory_row(chooser: random.Random) -> dict[str, Any]:
     person, boss = chooser.sample(NAMES, 2)
     question = {"role": "user", "content": f"Where does the boss of {person} live?"}

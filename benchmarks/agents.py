@@ -1,6 +1,7 @@
 """Multi-turn episodes on CPU: against TRL, while they wait, and with long tool output."""
 
 import argparse
+import inspect
 import json
 import os
 import random
@@ -25,7 +26,7 @@ PROMPTS = 2
 GROUP_SIZE = 8
 TURNS = 3
 MAX_NEW_TOKENS = 40
-MAX_LENGTH = 512
+MAX_LENGTH = 768
 TOOL_OUTPUT_TOKENS = 3000
 WAITING_STEPS = {
     "warm-up": (0.0, False),
@@ -47,12 +48,13 @@ def save_rows(file: Path, rows: Iterable[dict[str, Any]]) -> Path:
     return file
 
 
-def teach_the_task(folder: Path) -> Path:
+def teach_the_task(folder: Path, task: str) -> Path:
     """Returns SmolLM2-135M after SFT on demonstrations, with a chat template whose calls TRL can read."""
     from transformers.utils import get_json_schema
 
     chooser = random.Random(0)
-    tools = [get_json_schema(agent_tasks.Directory().look_up)]
+    methods = inspect.getmembers(agent_tasks.TOOL_TASKS[task](), inspect.ismethod)
+    tools = [get_json_schema(method) for name, method in methods if name not in ("reset", "get_reward")]
     conversations = (agent_tasks.directory_demonstration(agent_tasks.directory_row(chooser)) for _ in range(48))
     rows = save_rows(folder / "demonstrations.jsonl", ({"messages": one, "tools": tools} for one in conversations))
     settings = {
@@ -68,16 +70,17 @@ def teach_the_task(folder: Path) -> Path:
     return folder / "taught/hf"
 
 
-def against_trl(folder: Path, steps: int) -> None:
-    model = teach_the_task(folder)
+def against_trl(folder: Path, task: str, steps: int) -> None:
+    model = teach_the_task(folder, task)
     chooser = random.Random(1)
     rows = save_rows(folder / "rows.jsonl", (agent_tasks.directory_row(chooser) for _ in range(PROMPTS * steps)))
     settings = {
         "policy.model_name": model,
         "policy.max_total_sequence_length": MAX_LENGTH,
         "policy.generation.max_new_tokens": MAX_NEW_TOKENS,
+        "policy.sequence_packing.train_mb_tokens": 2048,  # a whole group
         "data.train.data_path": rows,
-        "env.environment": f"{agent_tasks.__file__}:Directory",
+        "env.environment": f"{agent_tasks.__file__}:{task}",
         "grpo.num_prompts_per_step": PROMPTS,
         "grpo.num_generations_per_prompt": GROUP_SIZE,
         "grpo.max_rollout_turns": TURNS,
@@ -88,7 +91,7 @@ def against_trl(folder: Path, steps: int) -> None:
     print_result("nemo_rl_lite", ours, measured.peak_gb, work)
     for peer in peers_of("cpu"):
         measured = measure(
-            [sys.executable, "-m", "benchmarks.peers", "agent", str(folder)], os.environ | peer.environment
+            [sys.executable, "-m", "benchmarks.peers", "agent", task, str(folder)], os.environ | peer.environment
         )
         result = json.loads(measured.output.splitlines()[-1])
         seconds = median_seconds(measured)
@@ -156,12 +159,13 @@ def tool_output(folder: Path, repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=["trl", "waiting", "tool-output"])
+    parser.add_argument("--task", choices=agent_tasks.TOOL_TASKS, default="Office", help="of `trl`")
     parser.add_argument("--steps", type=int, default=4, help="of `trl` and `tool-output`; the first is a warm-up")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if arguments.benchmark == "trl":
-            against_trl(folder, arguments.steps)
+            against_trl(folder, arguments.task, arguments.steps)
         elif arguments.benchmark == "waiting":
             waiting(folder)
         else:

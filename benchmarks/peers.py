@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks import agents
-from benchmarks.agent_tasks import Directory
+from benchmarks.agent_tasks import TOOL_TASKS
 from benchmarks.workloads import WORKLOADS, Workload, random_reward
 
 ON_GPU = torch.cuda.is_available()
@@ -128,21 +128,23 @@ def run_quickstart_in_trl(seed: int, folder: Path) -> dict[str, Any]:
     return {"seconds": timer.seconds, "rewards": [log["reward"] for log in step_logs]}
 
 
-def run_agent_in_trl(folder: Path) -> dict[str, Any]:
+def run_agent_in_trl(task: str, folder: Path) -> dict[str, Any]:
     dataset = read_dataset(folder / "rows.jsonl")
     config = GRPOConfig(
         **training_arguments(folder, steps=len(dataset) // agents.PROMPTS),
         model_init_kwargs={"dtype": torch.float32},
         num_generations=agents.GROUP_SIZE,
-        per_device_train_batch_size=agents.GROUP_SIZE,
-        gradient_accumulation_steps=agents.PROMPTS,
+        per_device_train_batch_size=agents.GROUP_SIZE // 2,  # a whole group would take most of the memory
+        gradient_accumulation_steps=agents.PROMPTS * 2,
         max_completion_length=200,  # for all turns and results together, which need about 130
         max_tool_calling_iterations=agents.TURNS - 1,
         shuffle_dataset=False,
     )
     timer = StepTimer()
     model = str(folder / "taught/hf")
-    trainer = GRPOTrainer(model, args=config, train_dataset=dataset, environment_factory=Directory, callbacks=[timer])
+    trainer = GRPOTrainer(
+        model, args=config, train_dataset=dataset, environment_factory=TOOL_TASKS[task], callbacks=[timer]
+    )
     trainer.train()
     step_logs = trainer.state.log_history[:-1]
     calls = [log["tools/call_frequency"] for log in step_logs]
@@ -160,6 +162,7 @@ def main() -> None:
     learning.add_argument("seed", type=int)
     learning.add_argument("folder", type=Path)
     agent = peers.add_parser("agent", help="the multi-turn task of benchmarks.agents in TRL")
+    agent.add_argument("task", choices=TOOL_TASKS)
     agent.add_argument("folder", type=Path)
     args = parser.parse_args()
     if args.peer == "trl":
@@ -167,7 +170,7 @@ def main() -> None:
     elif args.peer == "vllm":
         result = run_vllm(WORKLOADS[args.workload], args.folder)
     elif args.peer == "agent":
-        result = run_agent_in_trl(args.folder)
+        result = run_agent_in_trl(args.task, args.folder)
     else:
         result = run_quickstart_in_trl(args.seed, args.folder)
     print("\n" + json.dumps(result))
