@@ -90,7 +90,12 @@ def first_row(plan: Plan, data: PreparedData) -> Text:
     """Returns the end of the first row as the model sees it, for a dry run."""
     row = preview_row(plan, data, 0)
     pairs = list(zip(row["token_ids"], row["loss_mask"], strict=True))
-    heading = "The first row, with trained tokens in ⟦brackets⟧:" if any(row["loss_mask"]) else "The first prompt:"
+    if any(row["loss_mask"]):
+        heading = "The first row, with trained tokens in ⟦brackets⟧:"
+    elif plan.settings.env.environment:
+        heading = "The first prompt, without any text that the environment's reset adds:"
+    else:
+        heading = "The first prompt:"
     shown = Text(f"\n{heading}\n")
     if len(pairs) > SHOWN_TOKENS:
         shown.append(f"({len(pairs) - SHOWN_TOKENS:,} tokens, and then) ", "dim")

@@ -68,6 +68,7 @@ class _Tiles:
     visible_keys: Tensor
     """How many keys each query sees; 0 for a repeated one."""
     all_visible: bool
+    """Whether no mask is needed. A tile of one query holds only the keys in its window."""
     real_indices: Tensor
     """Where the queries that are not repeats stand in the flattened tiles."""
     real_queries: Tensor
@@ -190,7 +191,7 @@ def _tile_batches(spans: Spans, causal: bool, window: int | None, device: torch.
             queries=to_device(queries, device),
             keys=to_device(keys, device),
             visible_keys=to_device(visible_keys, device),
-            all_visible=(visible_keys == width.max()).all() and not (window and width.max() > window),
+            all_visible=(visible_keys == width.max()).all(),
             real_indices=to_device(np.flatnonzero(visible_keys), device),
             real_queries=to_device(queries[visible_keys > 0], device),
         )
