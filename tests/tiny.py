@@ -1,5 +1,7 @@
 """Tiny random models, rows for them, and Hugging Face's results on the same."""
 
+from copy import deepcopy
+
 import numpy as np
 import torch
 
@@ -42,25 +44,63 @@ MODELS |= {
     ),
 }
 MOE_FAMILIES = [name for name in MODELS if name not in FAMILIES]
+MAMBA = {"mamba_num_heads": 12, "n_groups": 4, "mamba_head_dim": 6, "ssm_state_size": 8, "chunk_size": 16}
+# transformers clamps the time step at this, and NVIDIA's own code does not.
+MAMBA |= {"head_dim": 8, "time_step_min": 1e-9}
+NEMOTRON_EXPERTS = {
+    "moe_intermediate_size": 16,
+    "moe_shared_expert_intermediate_size": 24,
+    "routed_scaling_factor": 2.5,
+}
+DELTA = {"linear_num_value_heads": 12, "linear_num_key_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 6}
+DELTA |= {"head_dim": 16, "num_hidden_layers": 3, "full_attention_interval": 2}
+# With the usual epsilon, a head that has read almost nothing is scaled up so far that rounding shows in the gradients.
+DELTA |= {"rms_norm_eps": 1e-3}
+DELTA_EXPERTS = EXPERTS | {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 24}
+HALF_ROPE = {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+HYBRIDS = {
+    "qwen3_5_moe": DELTA | DELTA_EXPERTS | {"rope_parameters": HALF_ROPE | {"rope_type": "default"}},
+    "qwen3_5": DELTA | {"tie_word_embeddings": True, "rope_parameters": HALF_ROPE | YARN},
+    "qwen3_next": DELTA | DELTA_EXPERTS | {"mlp_only_layers": [1]},
+}
+MODELS |= {name: (name, values) for name, values in HYBRIDS.items()}
+MODELS["nemotron_h"] = "nemotron_h", MAMBA | {"hybrid_override_pattern": "M-M*-"}
+MODELS["nemotron_moe"] = "nemotron_h", MAMBA | NEMOTRON_EXPERTS | {"hybrid_override_pattern": "ME*EM"}
+DENSE_HYBRIDS = ["nemotron_h", "qwen3_5"]
+MOE_HYBRIDS = ["qwen3_5_moe", "nemotron_moe", "qwen3_next"]
+WRAPPERS = ("qwen3_5", "qwen3_5_moe")
+VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "num_position_embeddings": 4}
 MODELS["wide"] = "qwen3", {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 
 
 def save_tiny_model(name, folder, **changes):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     family, config_values = MODELS[name]
     common = {"vocab_size": VOCAB, "num_hidden_layers": 2, "max_position_embeddings": 4096, "pad_token_id": None}
-    config = AutoConfig.for_model(family, **(common | SHAPE | config_values | changes), bos_token_id=0, eos_token_id=1)
+    values = deepcopy(common | SHAPE | config_values | changes | {"bos_token_id": 0, "eos_token_id": 1})
+    if family in WRAPPERS:
+        vision = VISION | {"patch_size": 2, "out_hidden_size": values["hidden_size"]}
+        values = {
+            "text_config": values,
+            "vision_config": vision,
+            "tie_word_embeddings": "tie_word_embeddings" in values,
+        }
+    config = AutoConfig.for_model(family, **values)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = _auto_class(config).from_config(config)
     for parameter_name, parameter in model.named_parameters():  # biases and norms too, so that a mix-up shows
         parameter.data.normal_(float("norm" in parameter_name), 0.8 * parameter.shape[-1] ** -0.5)
         if family == "gpt_oss" and "gate_up_proj_bias" in parameter_name:
             parameter.data[:, ::5] *= 100  # so that the clamp acts
+        if family in HYBRIDS and "norm" in parameter_name and "linear_attn" not in parameter_name:
+            parameter.data -= 1  # these multiply by 1 plus their weight
+        if parameter_name.endswith("A_log"):
+            parameter.data -= torch.linspace(0, 5, len(parameter))  # so that some heads remember a whole sample
     for parameter_name, buffer in model.named_buffers():
         if "correction_bias" in parameter_name:
             buffer.normal_(0, 0.1)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_original_format=family not in WRAPPERS)  # as their publishers store them
     save_model(folder)
     return folder
 
@@ -89,9 +129,16 @@ def random_samples(seed=0, lone=(5, 18, 41), groups=((19, (3, 9, 1)), (1, (4, 2)
 
 
 def load_hf(folder, **options):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    return AutoModelForCausalLM.from_pretrained(folder, **{"dtype": torch.float32, **options})
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return _auto_class(config).from_pretrained(folder, **{"dtype": torch.float32, **options})
+
+
+def _auto_class(config):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if config.model_type in WRAPPERS else AutoModelForCausalLM
 
 
 def hf_logprobs(model, sample, temperature=1.0, vocab=VOCAB):

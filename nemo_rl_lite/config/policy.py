@@ -118,6 +118,9 @@ class GenerationConfig(Section):
     """A completion ends with the token that completes one of these."""
     kv_cache_tokens: Count | None = None
     """Tokens in each worker's KV cache. Unset: from the model, the layout and the device's total memory."""
+    recurrent_states: Annotated[int, Field(ge=2)] | None = None
+    """With recurrent layers: the states that each worker holds, one for each sequence and one for each prompt. Unset:
+    as for `kv_cache_tokens`."""
     balance_replicas: bool = True
     """When a step has more samples than the replicas can decode at once, each takes more as it becomes free. If false,
     and always with EP, each gets a fixed share, so that even the rounding is the same in every run."""
@@ -152,14 +155,16 @@ class KernelsConfig(Section):
     fused_head: bool = True
     """Triton kernels for log-probs, their gradient and the choice of a token."""
     paged_attention: bool = True
-    """Triton kernels for the sampler's attention."""
+    """Triton kernels for the sampler's attention and recurrent layers."""
+    flash_linear_attention: bool = True
+    """flash-linear-attention's kernels for recurrent layers, where it is installed and the precision is bfloat16."""
     grouped_gemm: bool = True
     """One matrix multiply for all of a rank's experts. If false, one for each."""
     cuda_graphs: bool = True
     """Run each decode step as a CUDA graph. Needs `fused_head`, `paged_attention` and, with experts, `grouped_gemm`."""
 
     def without_triton(self) -> "KernelsConfig":
-        off = ("fused_layers", "fused_head", "paged_attention", "grouped_gemm", "cuda_graphs")
+        off = ("fused_layers", "fused_head", "paged_attention", "flash_linear_attention", "grouped_gemm", "cuda_graphs")
         return self.model_copy(update=dict.fromkeys(off, False))
 
 
@@ -168,7 +173,7 @@ class PolicyConfig(Section):
 
     model_name: Home | None = None
     """Required: a folder or a Hub id, which may end in `@revision`, of a Llama, Qwen2, Qwen3, Mistral, Qwen3-MoE,
-    DeepSeek-V3, Kimi-K2 or gpt-oss model."""
+    DeepSeek-V3, Kimi-K2, gpt-oss, Nemotron-H, Qwen3-Next or Qwen3.5 model."""
     precision: Literal["float32", "bfloat16"] | None = None
     """Unset: `bfloat16` with float32 master weights on GPUs, `float32` on CPU."""
     max_total_sequence_length: Annotated[int, Field(ge=2)] | None = None

@@ -94,6 +94,7 @@ MAY_CHANGE_ON_RESUME = (
     *(f"data.{key}" for key in DataConfig.model_fields if key != "shuffle"),
     *(f"policy.{key}" for key in ("model_name", "tokenizer", "make_sequence_length_divisible_by", "sequence_packing")),
     "policy.generation.kv_cache_tokens",
+    "policy.generation.recurrent_states",
     "policy.generation.balance_replicas",
     "policy.kernels",
     *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields if "parallel" in key),

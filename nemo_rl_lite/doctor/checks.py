@@ -44,7 +44,7 @@ class Check:
     """Settings that the plain run gets too."""
     ranks: int = 1
     limits: Limits = Limits()
-    needs: Literal["nothing", "a GPU", "Transformer Engine", "FP8"] = "a GPU"
+    needs: Literal["nothing", "a GPU", "Transformer Engine", "FP8", "flash-linear-attention"] = "a GPU"
     relies_on: tuple[str, ...] = ()
     """Kernels without which there is nothing to check."""
     kind: Literal["compare", "resume", "ray"] = "compare"
@@ -61,9 +61,11 @@ def _parallel(name: str, key: str, more: Mapping[str, Any] | None = None, **rest
 
 ATTENTIONS = ("qwen3", "deepseek_v3", "gpt_oss")
 """Grouped queries; latent attention; a sliding window with sinks."""
+HYBRIDS = ("qwen3_5_text", "nemotron_h")
+"""Gated delta nets, and RoPE on a part of each head; Mamba-2, and no RoPE."""
 KERNEL_CHECKS = (
-    _kernel("FlashAttention, forward and backward", "flash_attention", models=ATTENTIONS),
-    _kernel("RoPE, activation and merge kernels", "fused_layers", models=ATTENTIONS),
+    _kernel("FlashAttention, forward and backward", "flash_attention", models=ATTENTIONS + HYBRIDS),
+    _kernel("RoPE, activation and merge kernels", "fused_layers", models=(*ATTENTIONS, "qwen3_5_text")),
     _kernel(
         "The head: log-probs, gradient, choice",
         "fused_head",
@@ -74,9 +76,17 @@ KERNEL_CHECKS = (
         },
         limits=Limits(tokens=0.1),
     ),
-    _kernel("Paged attention", "paged_attention", models=ATTENTIONS),
+    _kernel("Paged attention", "paged_attention", models=ATTENTIONS + HYBRIDS),
+    _kernel(
+        "Recurrent layers, forward and backward",
+        "flash_linear_attention",
+        models=HYBRIDS,
+        needs="flash-linear-attention",
+    ),
     _kernel("Experts, grouped", "grouped_gemm", models=WITH_EXPERTS),
-    _kernel("Transformer Engine's layers", "transformer_engine", needs="Transformer Engine"),
+    _kernel(
+        "Transformer Engine's layers", "transformer_engine", models=("qwen3", *HYBRIDS), needs="Transformer Engine"
+    ),
     _kernel(
         "cuDNN's attention", "cudnn_attention", "transformer_engine", "flash_attention", needs="Transformer Engine"
     ),
@@ -86,7 +96,7 @@ INTEGRATION_CHECKS = (
     Check(
         "The sampler in CUDA graphs",
         f"{KERNELS}.cuda_graphs=false",
-        models=("qwen3", *WITH_EXPERTS),
+        models=("qwen3", *WITH_EXPERTS, *HYBRIDS),
         relies_on=("paged_attention", "fused_head"),
     ),
     Check(
@@ -100,8 +110,8 @@ INTEGRATION_CHECKS = (
     ),
     Check("NCCL, data parallel", "cluster.gpus_per_node=1", ranks=2),
     _parallel("tensor parallel", "tensor_model_parallel_size", {f"{MEGATRON}.sequence_parallel": True}),
-    _parallel("context parallel", "context_parallel_size"),
-    _parallel("pipeline parallel", "pipeline_model_parallel_size"),
+    _parallel("context parallel", "context_parallel_size", models=("qwen3", "qwen3_5_text")),
+    _parallel("pipeline parallel", "pipeline_model_parallel_size", models=("qwen3", "qwen3_5_text")),
     _parallel("expert parallel", "expert_model_parallel_size", models=("qwen3_moe",)),
     Check("Save and resume", "checkpointing.enabled=false", needs="nothing", kind="resume"),
     Check("A worker on Ray", "", needs="nothing", kind="ray"),

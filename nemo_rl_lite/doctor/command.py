@@ -79,6 +79,10 @@ def _check_machine(report: _Report, scratch: Path, gpus: list[str]) -> dict[str,
     unmet_needs = {}
     if not has_engine:
         unmet_needs = dict.fromkeys(("Transformer Engine", "FP8"), "Transformer Engine is not installed.")
+    if find_spec("fla"):
+        packages = (*packages, "fla-core")
+    else:
+        unmet_needs["flash-linear-attention"] = "The extra `hybrid` is not installed."
     with Processes([{}], scratch / "log") as process:
         try:
             [cuda] = process.run(probes.import_libraries, [()])
@@ -88,7 +92,8 @@ def _check_machine(report: _Report, scratch: Path, gpus: list[str]) -> dict[str,
             report.add("The install", CheckResult(False, advice, str(error)))
             raise RunError(f"{error}\nNothing else can be checked until the libraries import.") from None
         report.add("The install", CheckResult(True, ", ".join(f"{name} {version(name)}" for name in packages)))
-        no_gpu = dict.fromkeys(("a GPU", "Transformer Engine", "FP8"), "There is no usable NVIDIA GPU.")
+        gpu_needs = ("a GPU", "Transformer Engine", "FP8", "flash-linear-attention")
+        no_gpu = dict.fromkeys(gpu_needs, "There is no usable NVIDIA GPU.")
         if not gpus:
             report.skip("The GPUs", "This machine shows none, so training here runs on the CPU.")
             return no_gpu

@@ -23,6 +23,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "deepseek_v3": LATENT
     | {"num_key_value_heads": 4, "n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1},
     "gpt_oss": {"head_dim": 64, "num_local_experts": 8, "intermediate_size": 128, "sliding_window": 40},
+    "qwen3_5_text": {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "nemotron_h": {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3, "mamba_num_heads": 8, "n_groups": 2},
 }
 
 
@@ -36,6 +38,9 @@ def save_models(families: list[str], folder: Path) -> None:
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config)
         for name, parameter in model.named_parameters():  # large enough that every part shows in the logits
-            mean = 1.0 if "norm" in name else 0.0
+            is_zero_centered = family == "qwen3_5_text" and "linear_attn" not in name
+            mean = 1.0 if "norm" in name and not is_zero_centered else 0.0
+            if name.endswith("A_log"):
+                mean = -3.0  # so that a state lasts for tens of tokens
             parameter.data.normal_(mean, std=0.8 * parameter.shape[-1] ** -0.5)
         model.save_pretrained(folder / family)

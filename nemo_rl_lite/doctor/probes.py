@@ -28,7 +28,9 @@ def gradients(worker: Any) -> dict[str, np.ndarray]:
 
 
 def move_cache(worker: Any) -> None:
-    """Makes the next KV cache lie elsewhere, as it may after training, and spoils the old one."""
-    worker.in_the_way = worker.sampler.kv_cache.data.fill_(float("nan"))
+    """Makes the next KV cache and states lie elsewhere, as they may after training, and spoils the old ones."""
+    caches = worker.sampler.runner.caches
+    worker.in_the_way = [cache.data.fill_(float("nan")) for cache in caches]
     worker.sampler.release()
-    worker.sampler.kv_cache.data = worker.sampler.kv_cache.anchor
+    for cache in caches:
+        cache.data = cache.anchor

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -18,14 +19,16 @@ from nemo_rl_lite.models import hf_writer, hub
 from nemo_rl_lite.models.architecture import Architecture
 from nemo_rl_lite.models.families import read_architecture
 from nemo_rl_lite.models.fingerprint import model_fingerprint
-from nemo_rl_lite.models.hf_reader import HFWeightReader
+from nemo_rl_lite.models.hf_reader import HFWeightReader, carried_tensors
 from nemo_rl_lite.storage import atomic_files, checksums
 
 PREFIX = "weights/"
+ALWAYS_FLOAT32 = (".e_score_correction_bias", ".A_log", ".dt_bias", ".D")
+"""As in the workers, whatever the precision."""
 
 
 def export(checkpoint: Path, folder: Path, base_model: str | None = None) -> None:
-    """A LoRA checkpoint holds only adapters. `base_model` says where their model is, if it has moved."""
+    """`base_model` says where the starting model is, if it has moved. Adapters and carried tensors need it."""
     if not (checkpoint / STATE).is_file():
         raise UserError(f"{checkpoint} is not a checkpoint. Name a folder such as outputs/run/checkpoints/step_100.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -37,21 +40,27 @@ def export(checkpoint: Path, folder: Path, base_model: str | None = None) -> Non
     identity = state["identity"]
     dtype = getattr(torch, identity["policy.precision"])
     uses_lora = identity["policy.megatron_cfg.peft.enabled"]
-    if base_model and not uses_lora:
-        raise UserError(f"--base-model is for LoRA, and {checkpoint} holds the whole model.")
     model = read_architecture(checkpoint / "model/config.json")
+    needs_base = uses_lora or model.names.carried
+    if base_model and not needs_base:
+        raise UserError(f"--base-model is for LoRA, and {checkpoint} holds the whole model.")
     with atomic_files.atomic_dir(folder.absolute()) as tmp_dir:
         shutil.copytree(checkpoint / "model", tmp_dir, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        if not uses_lora:
+        if not needs_base:
             hf_writer.write_weights(model, _checkpoint_tensors(checkpoint, dtype), tmp_dir)
             return
         name = base_model or state["model_name"]
         base_folder = hub.fetch_weights(name)
         if model_fingerprint(base_folder) != identity[MODEL]:
-            raise UserError(f"{name} is not the model that these adapters were trained on. Name it with --base-model.")
+            trained = "these adapters were trained on" if uses_lora else "this run started from"
+            raise UserError(f"{name} is not the model that {trained}. Name it with --base-model.")
+        carried = carried_tensors(model, base_folder, dtype)
+        if not uses_lora:
+            hf_writer.write_weights(model, chain(_checkpoint_tensors(checkpoint, dtype), carried), tmp_dir)
+            return
         adapters = dict(_checkpoint_tensors(checkpoint, dtype))
         alpha = identity["policy.megatron_cfg.peft.alpha"]
-        base_tensors = _base_tensors(model, base_folder, dtype)
+        base_tensors = chain(_base_tensors(model, base_folder, dtype), carried)
         hf_writer.write_adapted(model, base_tensors, adapters, alpha, hub.pinned(name), tmp_dir)
 
 
@@ -75,4 +84,4 @@ def _base_tensors(model: Architecture, folder: Path, dtype: torch.dtype) -> Iter
 
 
 def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.float() if name.endswith("e_score_correction_bias") else tensor.to(dtype)
+    return tensor.float() if name.endswith(ALWAYS_FLOAT32) else tensor.to(dtype)

@@ -155,6 +155,8 @@ class GenerationSession:
             return NO_WINDOW
         prompt_tokens = fmean(len(request.prompt) for request in requests) / group_size
         fitting = int(plan.kv_cache_tokens / (prompt_tokens + self._expected_length))
+        if plan.state_slots:
+            fitting = min(fitting, plan.state_slots * group_size // (group_size + 1))
         return max(1, min(plan.decode_rows, fitting))
 
 

@@ -9,6 +9,9 @@ from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import families, hub
 from nemo_rl_lite.planning.plan import Plan
 
+PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+"""A server that loads a model with a vision tower needs these too."""
+
 
 def refuse_starting_model(plan: Plan, folder: Path) -> None:
     """Refuses to write over the starting model, which resuming, the reference model and LoRA all need as it is."""
@@ -32,3 +35,6 @@ def save_config_and_tokenizer(plan: Plan, tokenizer: Tokenizer, folder: Path) ->
         generation["eos_token_id"] = sorted(tokenizer.stop_token_ids)
     generation_file.write_text(json.dumps(generation, indent=2))
     tokenizer.save(folder)
+    if "vision_config" in config:
+        for file in filter(None, (hub.find_file(plan.model_name, name) for name in PROCESSOR_FILES)):
+            shutil.copyfile(file, folder / file.name)

@@ -136,7 +136,11 @@ class RunDirectory:
         if not self.has_started or stored.get("sized_for") != _sized_for(plan):
             return plan
         policy = plan.settings.policy
-        plan = replace(plan, keeps_cache=plan.keeps_cache and plan.kv_cache_tokens >= stored["kv_cache_tokens"])
+        states = stored.get("recurrent_states", 0)
+        is_no_larger = plan.kv_cache_tokens >= stored["kv_cache_tokens"] and plan.state_slots >= states
+        plan = replace(plan, keeps_cache=plan.keeps_cache and is_no_larger)
+        if not policy.generation.recurrent_states:
+            plan = replace(plan, state_slots=states)
         if not policy.sequence_packing.train_mb_tokens:
             plan = replace(plan, microbatch_tokens=stored["train_mb_tokens"])
         if not policy.generation.kv_cache_tokens:

@@ -10,7 +10,7 @@ from typing import Any
 
 from nemo_rl_lite.driver.train_client import PlacedBatch
 from nemo_rl_lite.errors import RunError
-from nemo_rl_lite.models.architecture import Architecture
+from nemo_rl_lite.models.architecture import Architecture, Block
 from nemo_rl_lite.protocol.batch import Batch
 from nemo_rl_lite.protocol.types import Update
 
@@ -103,6 +103,7 @@ def _forward_flops(model: Architecture, batch: Batch) -> float:
         if group is not None:
             seen_groups.add(group)
     matrices = tokens * model.active_parameters
-    attention = model.layers * 2 * attended_pairs * model.heads * model.head_size
+    attention = len(model.layers_with(Block.ATTENTION)) * 2 * attended_pairs * model.heads * model.head_size
+    recurrence = tokens * len(model.recurrent.layers) * model.recurrent.multiply_adds if model.recurrent else 0
     head = int(batch.trained_lengths.sum()) * model.vocab_size * model.hidden_size
-    return 2.0 * (matrices + attention + head)
+    return 2.0 * (matrices + attention + recurrence + head)

@@ -9,6 +9,9 @@ from nemo_rl_lite.models.architecture import Architecture
 type Config = Mapping[str, Any]
 """The content of a `config.json`."""
 
+ANY_VALUE = object()
+"""In `supported_values`: the family reads this key itself."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
@@ -21,6 +24,8 @@ class Family:
     """For a type that transformers lacks: one that it has, whose config class can read this family's RoPE settings."""
     defaults: Config = field(default_factory=dict)
     """The values that its config class in transformers assumes for keys that are left out."""
+    flatten_config: Callable[[Config], Config] = lambda config: config
+    """Returns the language model's settings under Llama's keys, where a config has them elsewhere."""
     parse_config: Callable[[Config, Architecture], Architecture] = lambda config, model: model
     """Takes the config and the model as Llama's keys describe it, and returns the model with all that differs."""
     quantization: Literal["fp8", "mxfp4"] = "fp8"

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.models import hub, stacked_experts
-from nemo_rl_lite.models.architecture import Architecture, Experts
+from nemo_rl_lite.models.architecture import Architecture
 from nemo_rl_lite.storage.atomic_files import naming
 
 FILE_BYTES = 5 * 2**30
 FILE_TENSORS = 600
 """A file ends at either limit. This one keeps its header within `HEADER_BYTES`."""
 HEADER_BYTES = 2**17 - 8
-DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 type Tensors = Iterable[tuple[str, Tensor]]
 type Part = dict[str, dict[str, int]]
 """One writer's files, each with the bytes of its tensors."""
@@ -94,8 +94,11 @@ def write_adapters(
     """Writes `adapter/` as `peft` loads it."""
     lora_rank = min(len(tensor) for name, tensor in adapters.items() if "lora_A" in name)
     targets: dict[str, object] = {}
-    if model.experts and model.experts.stacked:
-        adapters = _with_stacked_experts(adapters, model.experts)
+    if model.experts and not model.gated_mlp:  # peft stacks other experts' adapters itself, and skips these
+        adapters = _with_stacked_experts(adapters, model)
+        targets = {"target_parameters": ["experts.up_proj", "experts.down_proj"]}
+    elif model.experts and model.experts.stacked:
+        adapters = _with_stacked_experts(adapters, model)
         targets = {
             "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
             "rank_pattern": {"gate_up_proj": 2 * lora_rank},
@@ -123,13 +126,25 @@ def write_adapters(
     (folder / "adapter/adapter_config.json").write_text(json.dumps(config, indent=2))
 
 
-def _with_stacked_experts(adapters: Mapping[str, Tensor], experts: Experts) -> dict[str, Tensor]:
+def _with_stacked_experts(adapters: Mapping[str, Tensor], model: Architecture) -> dict[str, Tensor]:
     """Returns the adapters as `peft` holds those of stacked experts: gate's and up's make one of twice the rank."""
+    experts = model.experts
+    assert experts
     result = dict(adapters)
 
     def pop_stack(module: str, projection: str, side: str) -> Tensor:
         weights = (f"{module}.{expert}.{projection}_proj.weight" for expert in range(experts.count))
         return torch.stack([result.pop(adapter_name(weight, side)) for weight in weights])
+
+    def pop_gate_up(module: str) -> tuple[Tensor, Tensor]:
+        gate_up_a = torch.cat([pop_stack(module, "gate", "A"), pop_stack(module, "up", "A")], 1)
+        gate_b = pop_stack(module, "gate", "B")
+        up_b = pop_stack(module, "up", "B")
+        # Each reads only its own half of the doubled rank.
+        padded_gate_b = torch.cat([gate_b, torch.zeros_like(up_b)], 2)
+        padded_up_b = torch.cat([torch.zeros_like(gate_b), up_b], 2)
+        gate_up_b = torch.stack([padded_gate_b, padded_up_b], 2 if experts.stacked == "interleaved" else 1)
+        return gate_up_a, gate_up_b.flatten(1, 2)
 
     def put(module: str, lora_a: Tensor, lora_b: Tensor) -> None:
         """Stores an adapter, given as [experts, LoRA rank, inputs] and [experts, outputs, LoRA rank]."""
@@ -137,15 +152,11 @@ def _with_stacked_experts(adapters: Mapping[str, Tensor], experts: Experts) -> d
         result[adapter_name(module, "B")] = lora_b.permute(1, 2, 0).flatten(1).contiguous()
 
     for layer in experts.layers:
-        module = f"model.layers.{layer}.mlp.experts"
-        gate_up_a = torch.cat([pop_stack(module, "gate", "A"), pop_stack(module, "up", "A")], 1)
-        gate_b = pop_stack(module, "gate", "B")
-        up_b = pop_stack(module, "up", "B")
-        # Each reads only its own half of the doubled rank, and their outputs interleave.
-        padded_gate_b = torch.cat([gate_b, torch.zeros_like(up_b)], 2)
-        padded_up_b = torch.cat([torch.zeros_like(gate_b), up_b], 2)
-        gate_up_b = torch.stack([padded_gate_b, padded_up_b], 2).flatten(1, 2)
-        put(f"{module}.base_layer", gate_up_a, gate_up_b)
+        module = f"{model.names.prefix}layers.{layer}.{'mixer' if model.single_blocks else 'mlp'}.experts"
+        if model.gated_mlp:
+            put(f"{module}.base_layer", *pop_gate_up(module))
+        else:
+            put(f"{module}.base_layer", pop_stack(module, "up", "A"), pop_stack(module, "up", "B"))
         put(module, pop_stack(module, "down", "A"), pop_stack(module, "down", "B"))
     return result
 

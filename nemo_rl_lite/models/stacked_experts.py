@@ -1,6 +1,7 @@
-"""Converts from and to files that stack a layer's experts in one tensor, transposed, with gate and up interleaved.
+"""Converts from and to files that stack a layer's experts in one tensor.
 
-The rest of the code knows each expert's tensors by the names that unstacked files give them.
+gpt-oss interleaves gate and up, and transposes each matrix. Qwen3.5 concatenates them, and does not. The rest of the
+code knows each expert's tensors by the names that unstacked files give them.
 """
 
 import re
@@ -9,30 +10,38 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from nemo_rl_lite.models.architecture import Architecture
+from nemo_rl_lite.models.architecture import Architecture, Experts
 
 _EXPERT_NAME = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.(weight|bias)")
 _STACKED_NAME = re.compile(r"(.*\.experts\.)(gate_up|down)_proj(_bias)?")
-_OUTPUTS = {"gate": slice(0, None, 2), "up": slice(1, None, 2), "down": slice(None)}
 
 
 class Location(NamedTuple):
-    """Where one expert's tensor is in a stacked one, of [experts, inputs, outputs] or [experts, outputs]."""
+    """Where one expert's tensor is in a stacked one."""
 
     stored_name: str
     expert: int
     outputs: slice
+    projections: int
+    """How many of an expert's projections the stacked tensor holds."""
+    is_transposed: bool
+    """Whether the stacked tensor is [experts, inputs, outputs], and not [experts, outputs, inputs]."""
 
 
 def locate(model: Architecture, name: str) -> Location | None:
     """Returns None for a tensor that the model's files hold under its own name."""
+    experts = _stacked_experts(model, name)
     match = _EXPERT_NAME.fullmatch(name)
-    if not (model.experts and model.experts.stacked and match):
+    if not (experts and match):
         return None
     prefix, expert, projection, kind = match.groups()
-    stem = "down_proj" if projection == "down" else "gate_up_proj"
     suffix = "_bias" if kind == "bias" else ""
-    return Location(prefix + stem + suffix, int(expert), _OUTPUTS[projection])
+    is_interleaved = experts.stacked == "interleaved"
+    if projection == "down":
+        return Location(f"{prefix}down_proj{suffix}", int(expert), slice(None), 1, is_interleaved)
+    half = int(projection == "up")
+    outputs = slice(half, None, 2) if is_interleaved else slice(half * experts.size, (half + 1) * experts.size)
+    return Location(f"{prefix}gate_up_proj{suffix}", int(expert), outputs, 2, is_interleaved)
 
 
 def stored_name(model: Architecture, name: str) -> str:
@@ -43,14 +52,15 @@ def stored_name(model: Architecture, name: str) -> str:
 
 def unstacked_names(model: Architecture, stored: str) -> list[str]:
     """Returns the names of the tensors that a stored one holds: those of its experts, or else just its own."""
+    experts = _stacked_experts(model, stored)
     match = _STACKED_NAME.fullmatch(stored)
-    if not (model.experts and model.experts.stacked and match):
+    if not (experts and match):
         return [stored]
     prefix, projections, is_bias = match.groups()
     kind = "bias" if is_bias else "weight"
     return [
         f"{prefix}{expert}.{projection}_proj.{kind}"
-        for expert in range(model.experts.count)
+        for expert in range(experts.count)
         for projection in projections.split("_")
     ]
 
@@ -67,11 +77,22 @@ def as_stored(model: Architecture, tensors: Iterable[tuple[str, Tensor]]) -> Ite
         assert model.experts
         stored = location.stored_name
         if stored not in stacks:
-            projections = location.outputs.step or 1
-            stacks[stored] = tensor.new_empty(model.experts.count, *tensor.shape[1:], projections * len(tensor))
-            missing_parts[stored] = model.experts.count * projections
-        stacks[stored][location.expert, ..., location.outputs] = tensor.t()
+            stacks[stored] = _empty_stack(model.experts.count, location, tensor)
+            missing_parts[stored] = model.experts.count * location.projections
+        expert = stacks[stored][location.expert]
+        (expert.t() if location.is_transposed else expert)[location.outputs] = tensor
         missing_parts[stored] -= 1
         if not missing_parts[stored]:
             yield stored, stacks.pop(stored)
     assert not stacks
+
+
+def _empty_stack(experts: int, location: Location, part: Tensor) -> Tensor:
+    shape = [location.projections * len(part), *part.shape[1:]]
+    return part.new_empty(experts, *(shape[::-1] if location.is_transposed else shape))
+
+
+def _stacked_experts(model: Architecture, name: str) -> Experts | None:
+    """Carried tensors stay as they are, whatever their names."""
+    is_stacked = model.experts and model.experts.stacked and not name.startswith(model.names.carried)
+    return model.experts if is_stacked else None

@@ -40,6 +40,17 @@ class Spans:
 
 
 @dataclass(frozen=True)
+class Scans:
+    """The whole microbatch's segments without their padding, for recurrent layers. Each has at least one token."""
+
+    tokens: np.ndarray
+    """Segment after segment, where each token is among those of all CP ranks, in rank order."""
+    lengths: np.ndarray
+    parents: np.ndarray
+    """The segment from whose last state each starts, or -1."""
+
+
+@dataclass(frozen=True)
 class Microbatch:
     """One CP rank's part of a packed microbatch. `tokens`, `positions`, `counts` and `segments` are [tokens]."""
 
@@ -51,6 +62,7 @@ class Microbatch:
     """Completions against their whole prompt."""
     windowed: Spans | None
     """For layers with a sliding window: causal, with all the keys that the window reaches, be they the prompt's."""
+    scans: Scans
     counts: np.ndarray
     """How many samples each token is part of. 0 for padding."""
     trained_at: np.ndarray
@@ -147,6 +159,7 @@ def pack(
         own=share.own_spans(),
         prefix_spans=share.prefix_spans() if has_parent.any() else None,
         windowed=share.windowed_spans(window) if window else None,
+        scans=share.scans(parents),
         counts=counts[mine],
         trained_at=trained_at,
         targets=targets[my_targets],
@@ -202,6 +215,15 @@ class _CpShare:
         ends = np.column_stack([self._starts[self._parents] + prompt_lengths, self._ends])
         keys = self._keys((ends - lengths).ravel(), lengths.ravel())
         return Spans(np.arange(len(self.token_indices)), keys, self._lengths, lengths.sum(1))
+
+    def scans(self, parents: np.ndarray) -> Scans:
+        """A microbatch of padding alone scans one token, so that every weight gets a gradient."""
+        kept = np.flatnonzero(self._real)
+        if not len(kept):
+            return Scans(np.zeros(1, int), np.ones(1, int), np.full(1, -1))
+        lengths = self._real[kept]
+        kept_parents = np.where(parents[kept] < 0, -1, kept.searchsorted(parents[kept]))
+        return Scans(self._keys(self._starts[kept], lengths), lengths, kept_parents)
 
     def _keys(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         return self._gathered_at[runs(starts, lengths)]

@@ -31,10 +31,14 @@ class Plan:
     """Samples in one update."""
     microbatch_tokens: int
     kv_cache_tokens: int
+    state_slots: int = 0
+    """How many recurrent states the sampler holds. 0 for a model without recurrent layers."""
     trains: bool = True
     """False for an evaluation, which needs no gradients and no optimizer."""
     triton: bool = True
     """False where Triton cannot build its launchers, for lack of a C compiler."""
+    has_fla: bool = False
+    """Whether flash-linear-attention is installed."""
     keeps_cache: bool = False
     """Whether a GPU has room for the KV cache and the gradients at once, so that neither is freed in each step."""
 
@@ -48,6 +52,12 @@ class Plan:
     def groups_experts_in_engine(self) -> bool:
         """Whether the routed experts are Transformer Engine's, and not our own."""
         return self.transformer_engine and self.kernels.grouped_gemm
+
+    @property
+    def uses_fla(self) -> bool:
+        """In float32, its matrix multiplies would round to TF32."""
+        is_possible = self.has_fla and self.device == "cuda" and self.precision == "bfloat16"
+        return is_possible and self.kernels.flash_linear_attention
 
     @property
     def replays_routing(self) -> bool:

@@ -49,6 +49,7 @@ def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = T
         kv_cache_tokens=0,
         trains=trains,
         triton=hardware.triton,
+        has_fla=hardware.has_fla,
     )
     plan = memory.with_sizes(plan)
     _raise_if_any(list(model_rules.check_sizes(plan)))

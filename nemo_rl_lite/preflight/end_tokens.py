@@ -1,11 +1,11 @@
 """Whether LoRA, which leaves the output head as it is, can teach the model to end its turn."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
-from nemo_rl_lite.models import hub
 from nemo_rl_lite.planning.plan import Plan
 
 SIMILAR_COSINE = 0.997
@@ -20,33 +20,31 @@ def untrained_ends(plan: Plan, tokenizer: Tokenizer, weights: Path) -> Iterator[
     """Yields a warning if the output head cannot tell the end-of-turn token from unused tokens."""
     if not plan.settings.policy.megatron_cfg.peft.enabled or not tokenizer.ends_of_turn:
         return
-    from safetensors import safe_open
+    from nemo_rl_lite.models.hf_reader import HFWeightReader  # which imports torch
 
     token = tokenizer.ends_of_turn[0]
     index = tokenizer.backend.token_to_id(token)
     assert index is not None
-    for name in ("lm_head.weight", "model.embed_tokens.weight"):  # the second, if they are tied
-        for file in hub.weight_files(weights):
-            with safe_open(file, "pt") as tensors:
-                if name not in tensors.keys():  # noqa: SIM118  (it is no dict)
-                    continue
-                if similar := _count_similar_rows(tensors.get_slice(name), index, tokenizer.stop_token_ids):
-                    yield (
-                        f"{token}, which ends a turn, is untrained in this model: its row of the output head is like "
-                        f"those of {similar:,} other tokens. LoRA leaves the head as it is, so the model cannot learn "
-                        "to stop. Start from an instruct model, use a template that ends with EOS, "
-                        "or train without LoRA"
-                    )
-                return
+    with ExitStack() as stack:
+        head_name = plan.model.names.embedding_weight if plan.model.tied_head else "lm_head.weight"
+        head = HFWeightReader(plan.model, weights, stack).read(head_name)
+        similar = _count_similar_rows(head, plan.model.vocab_size, index, tokenizer.stop_token_ids)
+    if similar:
+        yield (
+            f"{token}, which ends a turn, is untrained in this model: its row of the output head is like "
+            f"those of {similar:,} other tokens. LoRA leaves the head as it is, so the model cannot learn "
+            "to stop. Start from an instruct model, use a template that ends with EOS, "
+            "or train without LoRA"
+        )
 
 
-def _count_similar_rows(head: Any, index: int, stop_ids: frozenset[int]) -> int:
+def _count_similar_rows(head: Any, vocab_size: int, index: int, stop_ids: frozenset[int]) -> int:
     """Counts the head's rows that are like row `index`, other than those of stop tokens."""
     import torch
 
     row = head[index : index + 1].float()
     count = 0
-    for start in range(0, head.get_shape()[0], _ROWS_AT_ONCE):
+    for start in range(0, vocab_size, _ROWS_AT_ONCE):
         rows = head[start : start + _ROWS_AT_ONCE].float()
         lengths = rows.norm(dim=1)
         is_near_zero = torch.maximum(lengths, row.norm()) < 0.01 * lengths.max()

@@ -35,6 +35,7 @@ class Hardware:
     precision: Literal["float32", "bfloat16"]
     transformer_engine: bool
     triton: bool
+    has_fla: bool
 
 
 def find_hardware(settings: Settings) -> tuple[Hardware, list[ConfigIssue]]:
@@ -64,7 +65,8 @@ def find_hardware(settings: Settings) -> tuple[Hardware, list[ConfigIssue]]:
     else:
         memory = host_memory() // workers
     triton = runs_elsewhere or not gpus or missing_for_triton() is None
-    return Hardware(device, workers, memory, precision, wants_engine and has_engine, triton), issues
+    has_fla = find_spec("fla") is not None
+    return Hardware(device, workers, memory, precision, wants_engine and has_engine, triton, has_fla), issues
 
 
 def _find_gpus(settings: Settings) -> tuple[dict[str, int], int]:

@@ -19,6 +19,7 @@ RECOMPUTE = f"{MEGATRON}.activation_checkpointing"
 SIZES = (
     "policy.sequence_packing.train_mb_tokens",
     "policy.generation.kv_cache_tokens",
+    "policy.generation.recurrent_states",
     "policy.make_sequence_length_divisible_by",
 )
 """The plan chooses these when they are unset."""
@@ -159,7 +160,8 @@ def _with_layout(plan: Plan, layout: Layout) -> Plan:
     """Returns the plan in this layout, with the smallest microbatch and KV cache."""
     padding = padding_of(plan.settings, layout)
     cache = memory.least_cache_tokens(plan)
-    return replace(plan, layout=layout, padding=padding, microbatch_tokens=0, kv_cache_tokens=cache)
+    states = memory.LEAST_STATES if plan.model.recurrent else 0
+    return replace(plan, layout=layout, padding=padding, microbatch_tokens=0, kv_cache_tokens=cache, state_slots=states)
 
 
 def _as_changes(layout: Layout) -> Changes:

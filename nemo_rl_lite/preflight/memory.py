@@ -11,7 +11,7 @@ from typing import Any
 from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, pages_for
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.preflight.memory_model import concurrent_sequences, stages_of
+from nemo_rl_lite.preflight.memory_model import Stage, concurrent_sequences, stages_of
 from nemo_rl_lite.preflight.rules import MEGATRON
 
 USABLE = {"cuda": 0.85, "cpu": 0.6}
@@ -22,6 +22,8 @@ SATURATING_TOKENS = {"cuda": 16384, "cpu": 1024}
 """The tokens for each CP rank beyond which a larger microbatch is no faster."""
 MIN_CACHED_SEQUENCES = 64
 """The KV cache holds this many sequences even if a step has fewer, for validation's sake."""
+LEAST_STATES = 2
+"""A prompt's and a sequence's."""
 
 
 def training_bytes(plan: Plan) -> dict[str, int]:
@@ -46,11 +48,14 @@ def least_cache_tokens(plan: Plan) -> int:
 
 
 def with_sizes(plan: Plan) -> Plan:
-    """Chooses the sizes of the microbatch and the KV cache where the user has not."""
+    """Chooses the sizes of the microbatch, the KV cache and the state cache where the user has not."""
     plan = replace(plan, keeps_cache=False)
     plan = replace(plan, microbatch_tokens=_microbatch_tokens(plan))
     if not plan.settings.rollout:
         return plan
+    plan = replace(plan, kv_cache_tokens=0, state_slots=0)
+    if plan.model.recurrent:
+        plan = replace(plan, state_slots=_state_slots(plan))
     plan = replace(plan, kv_cache_tokens=_kv_cache_tokens(plan))
     keeping_cache = replace(plan, keeps_cache=True)
     if plan.device == "cuda" and peak_bytes(keeping_cache) <= usable_bytes(plan):
@@ -73,10 +78,33 @@ def _microbatch_tokens(plan: Plan) -> int:
 def _kv_cache_tokens(plan: Plan) -> int:
     tokens = plan.settings.policy.generation.kv_cache_tokens
     if not tokens:
-        usable = usable_bytes(plan)
-        fitting = min(int(usable - _sum(stage.sampling())) // stage.cache_bytes_per_token for stage in stages_of(plan))
-        tokens = max(least_cache_tokens(plan), min(fitting, _wanted_cache_tokens(plan)))
+        fitting = [
+            _room(stage) // stage.cache_bytes_per_token for stage in stages_of(plan) if stage.cache_bytes_per_token
+        ]
+        tokens = max(least_cache_tokens(plan), min([*fitting, _wanted_cache_tokens(plan)]))
     return tokens // PAGE_TOKENS * PAGE_TOKENS
+
+
+def _state_slots(plan: Plan) -> int:
+    """Where not all that is wanted fits, the states and the KV cache each get the same share of that."""
+    generation = plan.settings.policy.generation
+    if generation.recurrent_states:
+        return generation.recurrent_states
+    wanted = sum(_wanted_sequences_and_prompts(plan))
+    shares = [1.0]
+    for stage in stages_of(plan):
+        if not stage.bytes_per_state:
+            continue
+        states = wanted * stage.bytes_per_state
+        if generation.kv_cache_tokens:
+            shares.append((_room(stage) - generation.kv_cache_tokens * stage.cache_bytes_per_token) / states)
+        else:
+            shares.append(_room(stage) / (states + _wanted_cache_tokens(plan) * stage.cache_bytes_per_token))
+    return max(LEAST_STATES, int(wanted * min(shares)))
+
+
+def _room(stage: Stage) -> int:
+    return int(usable_bytes(stage.plan) - _sum(stage.sampling()))
 
 
 def check_fit(plan: Plan) -> Iterator[ConfigIssue]:
@@ -111,6 +139,9 @@ def what_to_lower(plan: Plan, phase: str) -> tuple[str, object]:
     if changes:
         key, _, value_and_others = _as_overrides(changes).partition("=")
         return key, value_and_others
+    parts = sampling_bytes(plan)
+    if phase == "sampling" and plan.state_slots > LEAST_STATES and parts["states"] > parts["KV cache"]:
+        return "policy.generation.recurrent_states", max(LEAST_STATES, plan.state_slots // 2)
     if phase == "sampling" and plan.kv_cache_tokens > least_cache_tokens(plan):
         return "policy.generation.kv_cache_tokens", max(least_cache_tokens(plan), plan.kv_cache_tokens // 2)
     if plan.microbatch_tokens > plan.longest_row_tokens:
@@ -134,13 +165,19 @@ def _sum(parts: dict[str, int]) -> int:
     return sum(parts.values())
 
 
+def _wanted_sequences_and_prompts(plan: Plan) -> tuple[int, int]:
+    rollout = plan.settings.rollout
+    assert rollout
+    sequences = max(MIN_CACHED_SEQUENCES, concurrent_sequences(plan))
+    return sequences, sequences // rollout.num_generations_per_prompt + 1
+
+
 def _wanted_cache_tokens(plan: Plan) -> int:
     """Returns enough for all of a step's sequences at full length."""
     rollout = plan.settings.rollout
     assert rollout
-    sequences = max(MIN_CACHED_SEQUENCES, concurrent_sequences(plan))
+    sequences, prompts = _wanted_sequences_and_prompts(plan)
     unshared_tokens = plan.max_new_tokens if rollout.max_rollout_turns == 1 else plan.max_length
-    prompts = sequences // rollout.num_generations_per_prompt + 1
     prompt_pages = prompts * pages_for(plan.max_length)
     completion_pages = sequences * (pages_for(unshared_tokens + plan.decode_steps_per_sync) + 2)
     return PAGE_TOKENS * (1 + prompt_pages + completion_pages)

@@ -1,11 +1,14 @@
 """The bytes of the tensors that one worker holds at its peak. Experts are taken to be evenly loaded."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
 from typing import NamedTuple
 
+from nemo_rl_lite.models.architecture import Block
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.preflight import recurrent_memory
 
 FLOAT32_BYTES = 4
 
@@ -41,7 +44,7 @@ class Stage:
         parts = self._resident()
         parts["gradients"] = self._gradient_bytes
         if self.plan.keeps_cache:
-            parts["KV cache"] = self.plan.kv_cache_tokens * self.cache_bytes_per_token
+            parts |= self._caches()
         parts["activations"] = self._training_activations()
         return parts
 
@@ -49,13 +52,14 @@ class Stage:
         plan = self.plan
         tokens = max(plan.prefill_tokens, min(self._tokens, plan.longest_row_tokens))
         prefill = tokens * self._dtype_bytes * (5 * max(map(self._mlp_units, self.layers)) + self._routed_inputs)
+        prefill = max(prefill, tokens * self._scan_bytes_per_token)
         logits = 0
         if self._is_last:
             logits = concurrent_sequences(plan) * self._vocab_shard * plan.layout.tp * 2 * self._dtype_bytes
         parts = self._resident()
         if not plan.frees_gradients:
             parts["gradients"] = self._gradient_bytes
-        parts["KV cache"] = plan.kv_cache_tokens * self.cache_bytes_per_token
+        parts |= self._caches()
         parts["activations"] = max(prefill, logits, self._decoding_experts())
         return parts
 
@@ -76,7 +80,29 @@ class Stage:
     @property
     def cache_bytes_per_token(self) -> int:
         planes, heads, size = self.plan.model.cache_shape(self.plan.layout.tp)
-        return len(self.layers) * planes * heads * size * self._dtype_bytes
+        return self._counts[Block.ATTENTION] * planes * heads * size * self._dtype_bytes
+
+    @property
+    def bytes_per_state(self) -> int:
+        recurrent = self.plan.model.recurrent
+        if not recurrent:
+            return 0
+        return self._counts[Block.RECURRENT] * recurrent.shard(self.plan.layout.tp).state_size * FLOAT32_BYTES
+
+    def _caches(self) -> dict[str, int]:
+        plan = self.plan
+        caches = {"KV cache": plan.kv_cache_tokens * self.cache_bytes_per_token}
+        if plan.model.recurrent:
+            caches["states"] = plan.state_slots * self.bytes_per_state
+        return caches
+
+    @cached_property
+    def _counts(self) -> Counter[Block]:
+        return Counter(block for layer in self.layers for block in self.plan.model.blocks[layer])
+
+    @property
+    def _scan_bytes_per_token(self) -> int:
+        return recurrent_memory.working_per_token(self.plan, self._dtype_bytes) if self._counts[Block.RECURRENT] else 0
 
     @property
     def _dtype_bytes(self) -> int:
@@ -116,10 +142,13 @@ class Stage:
     def _mlp_units(self, layer: int) -> int:
         """Returns the MLP units that one token uses on this TP rank."""
         model = self.plan.model
-        units = model.mlp_size
-        if model.experts and model.has_experts(layer):
-            units = model.experts.top_k * model.experts.size + model.experts.shared_size
-        return units // self.plan.layout.tp
+        return self._expert_units if model.has_experts(layer) else model.mlp_size // self.plan.layout.tp
+
+    @property
+    def _expert_units(self) -> int:
+        experts = self.plan.model.experts
+        assert experts
+        return (experts.top_k * experts.size + experts.shared_size) // self.plan.layout.tp
 
     @cached_property
     def _parameters(self) -> ParameterCounts:
@@ -142,16 +171,23 @@ class Stage:
     def _lora_parameters(self) -> ParameterCounts:
         plan = self.plan
         model = plan.model
-        dense = 0
+        matrices = model.mlp_matrices
+        # For each block, its projections, and the sum of their sides that TP splits. That is too much for MLA.
+        sizes = {
+            Block.ATTENTION: (4, model.qkv_size + model.heads * model.head_size),
+            Block.MLP: (matrices, matrices * model.mlp_size),
+        }
         experts = 0
-        for layer in self.layers:
-            mlp = model.mlp_size
-            if model.experts and model.has_experts(layer):
-                mlp = model.experts.shared_size
-                experts += 3 * (model.hidden_size + model.experts.size) * model.experts.count // plan.layout.ep
-            projections = 7 if mlp else 4
-            split_by_tp = model.qkv_size + model.heads * model.head_size + 3 * mlp  # too many with latent attention
-            dense += projections * model.hidden_size + split_by_tp // plan.layout.tp
+        if model.experts:
+            shared = model.experts.shared_size
+            sizes[Block.EXPERTS] = (matrices if shared else 0, matrices * shared)
+            local_experts = self._counts[Block.EXPERTS] * model.experts.count // plan.layout.ep
+            experts = local_experts * matrices * (model.hidden_size + model.experts.size)
+        if model.recurrent:
+            sizes[Block.RECURRENT] = (5, model.recurrent.projection_size + model.recurrent.values)  # at most
+        dense = 0
+        for block, (projections, split_by_tp) in sizes.items():
+            dense += self._counts[block] * (projections * model.hidden_size + split_by_tp // plan.layout.tp)
         lora_rank = plan.settings.policy.megatron_cfg.peft.dim
         return ParameterCounts(lora_rank * dense, lora_rank * experts)
 
@@ -172,7 +208,12 @@ class Stage:
         return resident
 
     def _saved_per_token(self, layer: int) -> int:
-        """Returns the bytes saved for the backward pass: norms' and attention's inputs and outputs, and the MLP's."""
+        """Returns the bytes that a layer saves for the backward pass."""
+        return sum(self._saved_by_block[block] for block in self.plan.model.blocks[layer])
+
+    @cached_property
+    def _saved_by_block(self) -> dict[Block, int]:
+        """For one token: the inputs and outputs of a block's norms and attention, and those of its activation."""
         plan = self.plan
         model = plan.model
         tp = plan.layout.tp
@@ -182,17 +223,28 @@ class Stage:
         keys = max(1, model.kv_heads // tp) * model.head_size
         # On CPU, PyTorch's norm keeps two float32 tensors.
         norm = 2 * dtype_bytes if plan.device == "cuda" else 2 * FLOAT32_BYTES + dtype_bytes
-        mlp_tensors = 3 if plan.device == "cuda" and plan.kernels.fused_layers else 5
-        saved = 2 * hidden * norm + dtype_bytes * (2 * queries + 2 * keys + mlp_tensors * self._mlp_units(layer))
+        if model.zero_centered_norms and plan.device == "cuda" and not plan.transformer_engine:
+            norm = FLOAT32_BYTES + dtype_bytes
+
+        attention = dtype_bytes * (2 * queries + 2 * keys)
         if model.qk_norm:
-            saved += (queries + keys) * norm
+            attention += (queries + keys) * norm
+        if model.output_gate:
+            attention += (FLOAT32_BYTES + dtype_bytes) * queries
         if model.latent:
-            saved += norm * (model.latent.rank + (model.latent.query_rank or 0)) // tp + dtype_bytes * queries
-        if model.experts and model.has_experts(layer):
-            saved += dtype_bytes * (model.experts.top_k * hidden + self._mlp_units(layer))
+            attention += norm * (model.latent.rank + (model.latent.query_rank or 0)) // tp + dtype_bytes * queries
+        mlp_tensors = 3 if plan.device == "cuda" and plan.kernels.fused_layers else 5
+        if not model.gated_mlp:
+            mlp_tensors = 2
+        saved = {Block.ATTENTION: attention, Block.MLP: dtype_bytes * mlp_tensors * (model.mlp_size // tp)}
+        if model.experts:
+            units = self._expert_units
+            saved[Block.EXPERTS] = dtype_bytes * ((mlp_tensors + 1) * units + model.experts.top_k * hidden)
             if plan.precision == "bfloat16":
-                saved += FLOAT32_BYTES * hidden  # the router's input
-        return saved
+                saved[Block.EXPERTS] += FLOAT32_BYTES * hidden  # the router's input
+        if model.recurrent:
+            saved[Block.RECURRENT] = recurrent_memory.saved_per_token(plan, dtype_bytes)
+        return {block: hidden * norm + size for block, size in saved.items()}
 
     def _training_activations(self) -> int:
         plan = self.plan
@@ -212,7 +264,8 @@ class Stage:
             head = min(tokens, plan.head_chunk_tokens) * self._vocab_shard * logit_bytes
         mlp = max(map(self._mlp_units, self.layers))
         mlp_backward = dtype_bytes * (tokens * (3 * mlp + self._routed_inputs) + 2 * mlp * hidden)
-        at_the_head = tokens * (saved + 3 * dtype_bytes * hidden) + max(head, mlp_backward, self._attention_backward())
+        passing = max(head, mlp_backward, self._attention_backward(), tokens * self._scan_bytes_per_token)
+        at_the_head = tokens * (saved + 3 * dtype_bytes * hidden) + passing
         embedding_gradient = dtype_bytes * self._vocab_shard * hidden  # it comes last, when the rest is freed
         return max(at_the_head, embedding_gradient)
 

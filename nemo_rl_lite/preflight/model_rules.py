@@ -41,6 +41,7 @@ def check_model(settings: Settings, model: Architecture) -> Iterator[ConfigIssue
         yield issue_with_value(settings, f"{MEGATRON}.tensor_model_parallel_size", rule, working)
     elif megatron.fp8_cfg.enabled:
         yield from _check_fp8_shapes(model, tp, megatron.fp8_cfg.fp8_recipe)
+    yield from _check_recurrent_layers(settings, model)
     yield from _check_stages_and_experts(settings, model)
     length = settings.policy.max_total_sequence_length
     if length and length > model.max_length:
@@ -75,11 +76,27 @@ def _check_fp8_shapes(model: Architecture, tp: int, recipe: str) -> Iterator[Con
     sides = [model.hidden_size, model.qkv_size // tp, model.heads * model.head_size // tp, model.mlp_size // tp]
     if model.experts:
         sides += [model.experts.size, model.experts.shared_size // tp]
+    if model.recurrent:
+        sides += [model.recurrent.projection_size // tp, model.recurrent.values // tp]
     block = FP8_BLOCKS[recipe]
     if unaligned := [side for side in sides if side % block]:
         key = f"{MEGATRON}.fp8_cfg"
         rule = f"It needs multiples of {block}, and at TP {tp} a weight has a side of {unaligned[0]}."
         yield ConfigIssue(f"{key}.fp8_recipe", recipe, rule, f"a lower TP, or {key}.enabled=false")
+
+
+def _check_recurrent_layers(settings: Settings, model: Architecture) -> Iterator[ConfigIssue]:
+    if not model.recurrent:
+        if settings.policy.generation.recurrent_states:
+            key = "policy.generation.recurrent_states"
+            yield issue_with_value(settings, key, "The model has no recurrent layers.", "null")
+        return
+    layout = layout_of(settings)
+    heads = model.recurrent.heads // layout.tp
+    if not _tp_rule(model, layout.tp) and heads % layout.cp:
+        rule = f"It must divide the {heads} heads of a recurrent layer that a rank has at TP {layout.tp}."
+        working = next(size for size in range(layout.cp, 0, -1) if heads % size == 0)
+        yield issue_with_value(settings, f"{MEGATRON}.context_parallel_size", rule, working)
 
 
 def _check_stages_and_experts(settings: Settings, model: Architecture) -> Iterator[ConfigIssue]:
@@ -108,6 +125,8 @@ def _tp_rule(model: Architecture, tp: int) -> str | None:
     counts = {"attention heads": model.heads, "MLP units": model.mlp_size, "QKV rows": model.qkv_size}
     if model.experts:
         counts["shared experts' units"] = model.experts.shared_size
+    if model.recurrent:
+        counts["Mamba groups" if model.recurrent.kind == "mamba" else "linear key heads"] = model.recurrent.key_heads
     for name, count in counts.items():
         if count % tp:
             return f"It must divide the model's {count} {name}."

@@ -116,11 +116,13 @@ def decode_and_train(plan):
 
 def _chunked_prefill(plan, model, rope, launches):
     runner = ModelRunner(plan, MegatronStage(model.eval()), rope)
-    runner.kv_cache.data = runner.kv_cache.anchor.new_empty(runner.kv_cache.shape)
-    scheduler = Scheduler(pages=100, max_sequences=2, table_width=plan.page_table_width)
+    for cache in runner.caches:
+        cache.data = cache.anchor.new_empty(cache.shape)
+    scheduler = Scheduler(pages=100, max_sequences=2, table_width=plan.page_table_width, state_slots=plan.state_slots)
     scheduler.add([Request(0, np.arange(40), 9, seed, history=range(20 + seed)) for seed in range(2)])
     scheduler.schedule(1)
     with Operators(launches), patch.object(model_runner, "experts_on_host", lambda chosen, _: np.zeros(chosen.shape)):
+        runner.start_states(scheduler.running)
         runner.prefill_chunks(chunk_batches(scheduler.running, plan))
     return set(launches)
 

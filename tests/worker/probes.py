@@ -34,7 +34,11 @@ def hf_gradients(model):
     """Returns the model's gradients under the names in its files, where most families store each expert apart."""
     gradients = {}
     for name, parameter in model.named_parameters():
-        if ".experts." not in name or model.config.model_type == "gpt_oss":
+        if name.startswith("model.visual."):
+            continue
+        if model.config.model_type == "nemotron_h":
+            name = name.replace("model.", "backbone.")
+        if ".experts." not in name or model.config.model_type in ("gpt_oss", "qwen3_5_moe"):
             gradients[name] = parameter.grad
             continue
         prefix, _, stacked_name = name.rpartition(".")

@@ -58,12 +58,22 @@ def test_decoding_and_training_keep_a_gpus_rules_and_use_the_fast_kernels(aligne
     assert ("_grouped_mm" in training) == is_moe
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "nemotron_h"])
+def test_recurrent_layers_keep_a_gpus_rules_and_decode_with_their_kernels(aligned_models, family):
+    plan = plan_for(aligned_models(family), ON_A_GPU, {"policy.kernels.flash_linear_attention": False}, workers=1)
+    assert plan.uses_graphs
+    decoding, chunks, training = in_a_fork("tests.worker.fake_gpu:decode_and_train", plan)
+    assert {"_convolve", "_update", "_attend_to_suffixes"} <= decoding
+    assert {"cumsum", "_flash_attention_forward"} <= chunks & training
+
+
 @pytest.mark.parametrize(
     ("family", "layout", "collective"),
     [
         ("mistral", {"tp": 2}, "allreduce_"),
         ("deepseek_v3", {"tp": 2, "sp": True, "ep": 4, "workers": 4}, "_reduce_scatter_base_"),
         ("qwen3_moe", {"pp": 3, "ep": 2} | ROUTERS, "_allgather_base_"),
+        ("nemotron_moe", {"pp": 2, "tp": 2, "sp": True, "ep": 2}, "_allgather_base_"),
     ],
     ids=str,
 )

@@ -32,12 +32,14 @@ def train_and_check_export(policy, samples, folder):
     merged = load_hf(folder)
     assert_hf_gives(merged, samples, logprobs)
     changed = {name for name, weight in merged.named_parameters() if not weight.equal(base.get_parameter(name))}
-    assert changed == {name for name, _ in base.named_parameters() if "_proj" in name and "bias" not in name}
+    projections = {name for name, _ in base.named_parameters() if "_proj" in name and "bias" not in name}
+    assert changed == {name for name in projections if "mixer.out_proj" not in name}  # which peft refuses
     adapted = PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True)
     assert_hf_gives(adapted, samples, logprobs)
     hf_loss(adapted, samples).backward()
     trained = [(name, parameter) for name, parameter in adapted.named_parameters() if parameter.requires_grad]
-    return {name.replace(".default", ""): parameter.grad for name, parameter in trained}
+    prefix = f".{policy.plan.model.names.prefix}layers."
+    return {name.replace(".default", "").replace(".model.layers.", prefix): tensor.grad for name, tensor in trained}
 
 
 @pytest.mark.parametrize(
@@ -48,6 +50,8 @@ def train_and_check_export(policy, samples, folder):
         ("qwen2", {"pp": 2, "recompute": True}),
         ("qwen3", {"tp": 2, "sp": True, "cp": 2, "recompute": True}),
         ("mistral", {"tp": 2, "sp": True}),
+        ("qwen3_5", {"tp": 2, "sp": True, "cp": 2}),
+        ("nemotron_h", {"tp": 2, "recompute": True}),
     ],
     ids=str,
 )
@@ -62,7 +66,14 @@ def test_peft_gives_our_logprobs_and_gradients_from_the_export(models, family, l
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("qwen3_moe", {"ep": 2}), ("deepseek_v3", {"tp": 2, "sp": True, "recompute": True}), ("gpt_oss", {"pp": 2})],
+    [
+        ("qwen3_moe", {"ep": 2}),
+        ("deepseek_v3", {"tp": 2, "sp": True, "recompute": True}),
+        ("gpt_oss", {"pp": 2}),
+        ("qwen3_5_moe", {"ep": 2}),
+        ("nemotron_moe", {}),
+        ("qwen3_next", {"tp": 2, "sp": True}),
+    ],
     ids=str,
 )
 def test_peft_gives_our_logprobs_and_gradients_with_adapters_on_experts(models, family, layout, tmp_path):
@@ -77,7 +88,7 @@ def test_peft_gives_our_logprobs_and_gradients_with_adapters_on_experts(models, 
         policy.train_step(samples, NLL, 0)
         ours = gradients(policy)
     # peft stacks the experts' adapters in its own way, so the gradients of A are compared by their norm.
-    for module in (".experts.", "self_attn"):
+    for module in (".experts.", "o_proj", "q_"):
         torch.testing.assert_close(norm_of_a(ours, module), norm_of_a(expected, module), rtol=1e-4, atol=0)
 
 

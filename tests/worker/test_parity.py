@@ -10,7 +10,16 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 from tests.jobs import LAYOUTS, MEGATRON, MOE_LAYOUTS, STEADY, pairings, plan_for
 from tests.ranks import policy_for
-from tests.tiny import FAMILIES, MOE_FAMILIES, hf_logprobs, load_hf, random_samples, weights_in
+from tests.tiny import (
+    DENSE_HYBRIDS,
+    FAMILIES,
+    MOE_FAMILIES,
+    MOE_HYBRIDS,
+    hf_logprobs,
+    load_hf,
+    random_samples,
+    weights_in,
+)
 from tests.worker.probes import NLL, UNCLIPPED, assert_same_gradients, gradients, hf_gradients, hf_step
 
 WEIGHT_DECAY = 0.1
@@ -24,6 +33,10 @@ CASES = [
     ("llama", {"pp": 2, "tp": 2, "recompute": True}),
     *pairings(FAMILIES, LAYOUTS.values(), [LAYOUTS[name] for name in ("one", "tp*cp")]),
     *pairings(MOE_FAMILIES, MOE_LAYOUTS.values(), [MOE_LAYOUTS[name] for name in ("one", "pp*tp*ep", "dp*cp*ep")]),
+    *pairings(DENSE_HYBRIDS, LAYOUTS.values(), [LAYOUTS[name] for name in ("one", "tp*cp")]),
+    *pairings(MOE_HYBRIDS, MOE_LAYOUTS.values(), [MOE_LAYOUTS[name] for name in ("one", "pp*tp*ep", "dp*cp*ep")]),
+    ("qwen3_5", {"tp": 4}),
+    ("nemotron_h", {"pp": 2, "recompute": True, "divisor": 6}),
 ]
 
 

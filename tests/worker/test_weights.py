@@ -98,6 +98,6 @@ def test_an_unknown_rope_type_is_refused(model, tmp_path):
         plan_for(changed(model, tmp_path, rope_parameters={"rope_type": "longrope"}))
 
 
-def test_nemotron_is_refused_by_name(model, tmp_path):
-    with pytest.raises(SettingsError, match=r"Nemotron-Nano-v2 .* Mamba"):
-        plan_for(changed(model, tmp_path, model_type="nemotron_h"))
+def test_an_unknown_architecture_is_refused_by_name(model, tmp_path):
+    with pytest.raises(SettingsError, match=r"'jamba' is not supported; .*nemotron_h"):
+        plan_for(changed(model, tmp_path, model_type="jamba"))

@@ -21,9 +21,10 @@ def model_stop_ids(folder: Path) -> list[int]:
     ids: list[int] = []
     for file in (folder / "generation_config.json", folder / "config.json"):
         try:
-            listed = json.loads(file.read_bytes()).get("eos_token_id") if file.is_file() else None
+            config = json.loads(file.read_bytes()) if file.is_file() else {}
         except ValueError as error:
             raise UserError(f"{file} is not valid JSON: {error}.") from None
+        listed = (config | (config.get("text_config") or {})).get("eos_token_id")
         if isinstance(listed, int):
             ids.append(listed)
         elif listed:

@@ -48,6 +48,7 @@ def plan_facts(plan: Plan, data: PreparedData) -> dict[str, Any]:
         "train_global_batch_size": plan.batch_size,
         "train_mb_tokens": plan.microbatch_tokens,
         "kv_cache_tokens": plan.kv_cache_tokens,
+        "recurrent_states": plan.state_slots,
         "steps": loader.steps,
         "batch_limit": loader.limit,
         "train_rows": len(data.train),
@@ -81,6 +82,8 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
     if host_parts:
         rows["Host"] = f"a further {sum(host_parts.values()) / GIB:.1f} GiB a node ({_in_gib(host_parts)})"
     rows["Output"] = plan.settings.output_dir
+    if plan.model.recurrent and plan.device == "cuda" and not plan.has_fla:
+        rows["Note"] = "Recurrent layers train in plain PyTorch, which is slow. Install the extra `hybrid`."
     if not plan.triton:
         rows["Warning"] = f"Triton needs {missing_for_triton()}. Its kernels are off, and sampling will be very slow."
     return "\n".join(label.ljust(LABEL_WIDTH) + text for label, text in rows.items())

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.models.architecture import Architecture
-from nemo_rl_lite.models.family import Config, Family
+from nemo_rl_lite.models.architecture import Architecture, Block
+from nemo_rl_lite.models.family import ANY_VALUE, Config, Family
 
 MODULES = (
     "llama",
@@ -21,10 +21,13 @@ MODULES = (
     "qwen3_moe",
     "deepseek_v3",
     "gpt_oss",
+    "nemotron_h",
+    "qwen3_next",
+    "qwen3_5",
+    "qwen3_5_text",
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
 )
-KNOWN_UNSUPPORTED = {
-    "nemotron_h": "Nemotron-Nano-v2 and other nemotron_h models have Mamba layers, which are not supported yet.",
-}
 SUPPORTED_VALUES = {
     "hidden_act": "silu",
     "mlp_bias": False,
@@ -60,15 +63,15 @@ def read_architecture(config_file: Path) -> Architecture:
     """Returns the model's shape, or refuses a model that would not be computed rightly."""
     given = _read_json(config_file)
     family = _supported_family(given.get("model_type"))
-    config = {**family.defaults, **given}
-    _refuse_unsupported(family, config)
     try:
+        config = {**family.defaults, **family.flatten_config(given)}
+        _refuse_unsupported(family, config)
         model = family.parse_config(config, _parse_llama_keys(family, config))
     except KeyError as missing:
         raise UserError(f"{config_file} has no {missing}.") from None
     if model.experts and not model.experts.layers:
         raise UserError(f"This {model.family} model has no layer with experts.")
-    return replace(model, mlp_size=0) if all(map(model.has_experts, range(model.layers))) else model
+    return model if model.layers_with(Block.MLP) else replace(model, mlp_size=0)
 
 
 def transformers_config(config_file: Path, transformers_type: str) -> Any:
@@ -101,6 +104,8 @@ def for_export(config: dict[str, Any], precision: str) -> dict[str, Any]:
     """Returns an export's config: plain weights, no multi-token prediction (MTP) layers, and no code of its own."""
     config = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
     changes = {"torch_dtype": precision, "num_nextn_predict_layers": 0, "num_mtp_layers": 0}
+    if config.get("text_config"):
+        config["text_config"] = for_export(config["text_config"], precision)
     return config | {"dtype": precision} | {key: value for key, value in changes.items() if key in config}
 
 
@@ -115,8 +120,6 @@ def _supported_family(model_type: str | None) -> Family:
     found = find_family(model_type)
     if found:
         return found
-    if model_type in KNOWN_UNSUPPORTED:
-        raise UserError(KNOWN_UNSUPPORTED[model_type])
     types = [family.model_type for family in all_families()]
     aliases = [alias for family in all_families() for alias in family.aliases]
     raise UserError(f"The architecture {model_type!r} is not supported; {', '.join(types + aliases)} are.")
@@ -183,7 +186,7 @@ def _refuse_unsupported(family: Family, config: Config) -> None:
         raise UserError(f"The RoPE type {_rope_type(rope)!r} is not supported; {', '.join(ROPE_TYPES)} are.")
     for key, supported in {**SUPPORTED_VALUES, **family.supported_values}.items():
         found = rope.get(key, config.get(key))
-        if found not in (supported, None):
+        if supported is not ANY_VALUE and found not in (supported, None):
             raise UserError(f"The model's config has {key}={found!r}, and only {supported!r} is supported.")
     if not all(name.endswith("ForCausalLM") for name in config.get("architectures") or []):
         raise UserError(f"The model is a {config['architectures'][0]}, not a causal language model.")

@@ -14,7 +14,7 @@ def parse_config(config: Config, model: Architecture) -> Architecture:
         size=config["intermediate_size"],
         clamp=config["swiglu_limit"],
         router_name="router",
-        stacked=True,
+        stacked="interleaved",
     )
     model = with_sliding_window(config, model, range(0, model.layers, 2))
     return replace(model, experts=experts, qkv_bias=True, other_biases=True, sinks=True)

@@ -11,9 +11,10 @@ from nemo_rl_lite.planning.layout import PAGE_TOKENS, pages_for, round_up
 from nemo_rl_lite.planning.packing import Microbatch, Spans
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.generation.kv_cache import KVCache
+from nemo_rl_lite.worker.generation.recurrent_states import PrefillRecurrence
 from nemo_rl_lite.worker.generation.scheduler import SequenceState, slots
 from nemo_rl_lite.worker.ops.attention import SpanAttention, kernel_for, tiled_kernel_for
-from nemo_rl_lite.worker.ops.attention_context import AttentionContext, AttentionLayer
+from nemo_rl_lite.worker.ops.attention_context import AttentionContext, AttentionLayer, RecurrentInputs
 from nemo_rl_lite.worker.ops.device import to_device
 from nemo_rl_lite.worker.ops.rope import Rope
 
@@ -75,11 +76,19 @@ class ChunkContext(AttentionContext):
 
     reads_kv_cache = True
 
-    def __init__(self, chunks: Sequence[Chunk], batch: Microbatch, rope: Rope, kv_cache: KVCache) -> None:
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        batch: Microbatch,
+        rope: Rope,
+        kv_cache: KVCache,
+        recurrence: PrefillRecurrence | None,
+    ) -> None:
         plan = kv_cache.plan
         device = kv_cache.data.device
         super().__init__(to_device(batch.counts, device) if plan.model.experts else None)
         self.kv_cache = kv_cache
+        self.recurrence = recurrence
         self.is_empty = not chunks
         if self.is_empty:
             return
@@ -96,6 +105,10 @@ class ChunkContext(AttentionContext):
         if window:
             in_reach = _last(keys, [length + window - 1 for length in lengths])
             self.windowed = SpanAttention(_spans(lengths, in_reach), None, kernel, rope, window)
+
+    def recur(self, inputs: RecurrentInputs) -> Tensor:
+        assert self.recurrence
+        return self.recurrence.outputs(inputs)
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         out = torch.zeros_like(query, memory_format=torch.contiguous_format)

@@ -14,6 +14,7 @@ from nemo_rl_lite.worker.generation.decode_state import (
     FIELD_COUNT,
     LIVE,
     PREFIX_LENGTH,
+    REMAINING,
     SEED,
     SUFFIX_LENGTH,
     TOKEN,
@@ -75,8 +76,11 @@ class Decoder:
         if moe and plan.replays_routing:
             self.experts = zeros(batch_size, steps, len(moe.layers), moe.top_k, dtype=torch.int32)
         # The stages form a ring: hidden states go forward, and tokens go from the last back to the first.
-        self.inbox = self.state[TOKEN] if self.groups.is_first_stage else runner.new_hidden_states(batch_size)
-        self.outbox = self.state[TOKEN] if self.groups.is_last_stage else runner.new_hidden_states(batch_size)
+        # With recurrent layers the tokens go forward too, so that every stage sees a sequence stop.
+        tokens = self.state[TOKEN]
+        with_hidden = [tokens] if runner.states else []
+        self.inbox = [tokens] if self.groups.is_first_stage else [runner.new_hidden_states(batch_size), *with_hidden]
+        self.outbox = [tokens] if self.groups.is_last_stage else [runner.new_hidden_states(batch_size), *with_hidden]
         self.step = zeros(1)
         self.graph: torch.cuda.CUDAGraph | None = None
 
@@ -123,19 +127,22 @@ class Decoder:
         groups = self.groups
         moe = self.plan.model.experts
         uses_kernels = self.plan.kernels.paged_attention and uses_triton(state)
+        if self.runner.states:
+            self._freeze_ended()
         context_class = TritonDecodeContext if uses_kernels else TorchDecodeContext
-        context = context_class(state, self.page_tables, self.runner.rope, self.runner.kv_cache)
+        context = context_class(state, self.page_tables, self.runner.rope, self.runner.kv_cache, self.runner.states)
         if moe:  # an MoE layer takes the tokens of its whole EP group
             context.token_counts = all_gather(local_shard(state[LIVE], groups.tp), groups.ep)
-        hidden, head = self.runner.stage.forward(state[TOKEN], context, None if groups.is_first_stage else self.inbox)
+        received = None if groups.is_first_stage else self.inbox[0]
+        hidden, head = self.runner.stage.forward(state[TOKEN], context, received)
         step_results = self.results.new_zeros(self.results.shape[:2])
         if head is None:
-            self.outbox.copy_(hidden)
+            self.outbox[0].copy_(hidden)
         else:
             tokens, logprobs = self._sample(hidden, head)
             step_results[0] = tokens
             step_results[1] = logprobs
-            self.outbox.copy_(tokens)
+            self.outbox[0].copy_(tokens)
         if moe:
             step_results[2] = route_hashes(moe, context, state[PREFIX_LENGTH] + state[SUFFIX_LENGTH], groups.tp)
             if self.experts is not None:
@@ -144,6 +151,12 @@ class Decoder:
         self.results.index_copy_(2, self.step, step_results[..., None])
         state[SUFFIX_LENGTH].add_(1)
         self.step += 1
+
+    def _freeze_ended(self) -> None:
+        """A burst runs on past a sequence's end. Keys from there can be overwritten, but a state cannot go back."""
+        state = self.state
+        has_stopped = self.runner.is_stop_token.index_select(0, state[TOKEN]) & (self.step > 0)
+        state[LIVE].masked_fill_(has_stopped | (self.step >= state[REMAINING]), 0)
 
     def _sample(self, hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
         if self.plan.layout.sp:
@@ -175,10 +188,10 @@ def run_pipeline(decoders: Sequence[Decoder], steps: int) -> None:
             continue
         transfers = []
         if current:
-            transfers.append(dist.P2POp(dist.isend, current.outbox, group=group, group_peer=next_stage))
+            transfers += [dist.P2POp(dist.isend, box, group=group, group_peer=next_stage) for box in current.outbox]
         arriving = decoder_on(previous_stage, tick)
         if arriving:
-            transfers.append(dist.P2POp(dist.irecv, arriving.inbox, group=group, group_peer=previous_stage))
+            transfers += [dist.P2POp(dist.irecv, box, group=group, group_peer=previous_stage) for box in arriving.inbox]
         if transfers:
             for transfer in dist.batch_isend_irecv(transfers):
                 transfer.wait()

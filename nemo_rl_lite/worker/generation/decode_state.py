@@ -22,12 +22,15 @@ TOKEN = 3
 """The token to feed."""
 SEED = 4
 LIVE = 5
-"""0 for padding."""
+"""0 for padding and, in a model with recurrent layers, for a sequence that has ended within this burst."""
+STATE_SLOT = 6
+REMAINING = 7
+"""How many tokens the sequence could still sample when the burst began."""
 # And these describe the tiles:
-TILE_STARTS = 6
-TILE_COUNT = 7
+TILE_STARTS = 8
+TILE_COUNT = 9
 """In its first entry."""
-FIELD_COUNT = 8
+FIELD_COUNT = 10
 
 # An MLA head is four times as wide as a usual one, so its tiles are smaller.
 MLA_TILE_HEADS = 16
@@ -63,6 +66,8 @@ def decode_state(sequences: Sequence[SequenceState], batch_size: int, tile: Quer
     state[TOKEN, :count] = [sequence.tokens[-1] for sequence in sequences]
     state[SEED, :count] = [sequence.request.seed for sequence in sequences]
     state[LIVE, :count] = 1
+    state[STATE_SLOT, :count] = [sequence.state_slot or 0 for sequence in sequences]
+    state[REMAINING, :count] = [sequence.remaining for sequence in sequences]
     if sequences:
         groups = np.array([sequence.request.group for sequence in sequences])
         indices = np.arange(count)

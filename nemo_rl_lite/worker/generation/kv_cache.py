@@ -1,24 +1,24 @@
-"""The memory of the paged KV cache. The scheduler decides who owns which page."""
+"""The memory of the paged KV cache and of the recurrent states. The scheduler decides who owns which page and slot."""
 
 import torch
+from torch import Tensor
 
+from nemo_rl_lite.models.architecture import Block
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.worker.ops.recurrence import State
 
 
-class KVCache:
-    """One stage's keys and values, in `data` of [layers, planes, slots, KV heads, head size].
+class _MovableMemory:
+    """Holds `data` only between `allocate` and `free`, unless the plan has room to keep it.
 
-    The planes are keys and values, or MLA's one latent vector. The cache holds memory only between `allocate` and
-    `free`, unless the plan has room to keep it. It may come back at another address, and a CUDA graph remembers
-    addresses. So kernels get the `anchor`, which never moves, and read from `offset` how far from it `data` lies.
+    It may come back at another address, and a CUDA graph remembers addresses. So kernels get the `anchor`, which never
+    moves, and read from `offset` how far from it `data` lies.
     """
 
-    def __init__(self, plan: Plan, stage: int) -> None:
+    def __init__(self, plan: Plan, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.plan = plan
-        layers = len(plan.layout.stages(plan.model.layers)[stage])
-        planes, kv_heads, head_size = plan.model.cache_shape(plan.layout.tp)
-        self.shape = (layers, planes, plan.kv_cache_tokens, kv_heads, head_size)
-        self.anchor = torch.zeros(16, dtype=getattr(torch, plan.precision), device=plan.device)
+        self.shape = shape
+        self.anchor = torch.zeros(16, dtype=dtype, device=plan.device)
         self.offset = torch.zeros(1, dtype=torch.int64, device=plan.device)
         self.data = self.anchor
 
@@ -31,3 +31,53 @@ class KVCache:
         if not self.plan.keeps_cache:
             self.data = self.anchor
             torch.cuda.empty_cache()  # or else training's tensors would break up the block that the cache needs back
+
+
+class KVCache(_MovableMemory):
+    """One stage's keys and values, in `data` of [attention layers, planes, slots, KV heads, head size].
+
+    The planes are keys and values, or MLA's one latent vector.
+    """
+
+    def __init__(self, plan: Plan, stage: int) -> None:
+        planes, kv_heads, head_size = plan.model.cache_shape(plan.layout.tp)
+        shape = (_layers_with(Block.ATTENTION, plan, stage), planes, plan.kv_cache_tokens, kv_heads, head_size)
+        super().__init__(plan, shape, getattr(torch, plan.precision))
+
+
+class StateCache(_MovableMemory):
+    """One stage's recurrent states, in float32 `data` of [recurrent layers, slots, the numbers of a `State`]."""
+
+    def __init__(self, plan: Plan, stage: int) -> None:
+        assert plan.model.recurrent
+        self.recurrent = plan.model.recurrent.shard(plan.layout.tp)
+        shape = (_layers_with(Block.RECURRENT, plan, stage), plan.state_slots, self.recurrent.state_size)
+        super().__init__(plan, shape, torch.float32)
+
+    def read(self, layer: int, slots: Tensor) -> State:
+        """Returns a copy."""
+        return State(*(part.index_select(0, slots) for part in self.of_layer(layer)))
+
+    def write(self, layer: int, slots: Tensor, state: State) -> None:
+        for part, new in zip(self.of_layer(layer), state, strict=True):
+            part.index_copy_(0, slots, new.float())
+
+    def start_from(self, slot: int, source: int | None) -> None:
+        """Gives a slot the state of another in all layers, or that of no tokens."""
+        if source is None:
+            self.data[:, slot].zero_()
+        else:
+            self.data[:, slot].copy_(self.data[:, source])
+
+    def of_layer(self, layer: int) -> State:
+        """Returns views of all slots."""
+        shape = self.recurrent
+        heads, conv = self.data[layer].tensor_split([shape.key_size * shape.values], 1)
+        return State(
+            heads.unflatten(1, (shape.heads, shape.key_size, shape.value_size)),
+            conv.unflatten(1, (shape.conv_width - 1, shape.conv_channels)),
+        )
+
+
+def _layers_with(block: Block, plan: Plan, stage: int) -> int:
+    return len(plan.model.layers_with(block, plan.layout.stages(plan.model.layers)[stage]))

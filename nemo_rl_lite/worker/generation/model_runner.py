@@ -1,4 +1,4 @@
-"""The sampler's model with its KV cache, and its prefill passes."""
+"""The sampler's model with its caches, and its prefill passes."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -12,9 +12,10 @@ from nemo_rl_lite.planning.layout import PAGE_TOKENS, round_up
 from nemo_rl_lite.planning.packing import NO_TARGET, Microbatch, Segment, pack, runs
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.generation.chunked_prefill import Chunk, ChunkContext
-from nemo_rl_lite.worker.generation.kv_cache import KVCache
+from nemo_rl_lite.worker.generation.kv_cache import KVCache, StateCache
 from nemo_rl_lite.worker.generation.paged_attention import PrefillContext
-from nemo_rl_lite.worker.generation.scheduler import SharedPrompt, slots
+from nemo_rl_lite.worker.generation.recurrent_states import PrefillRecurrence
+from nemo_rl_lite.worker.generation.scheduler import SequenceState, SharedPrompt, slots
 from nemo_rl_lite.worker.generation.stage import ModelStage
 from nemo_rl_lite.worker.ops.attention_context import AttentionContext
 from nemo_rl_lite.worker.ops.device import to_device
@@ -33,6 +34,19 @@ class ModelRunner:
         self.groups = stage.groups
         self.rope = rope
         self.kv_cache = KVCache(plan, stage.groups.pp.rank())
+        self.states = StateCache(plan, stage.groups.pp.rank()) if plan.model.recurrent else None
+        self.caches = [self.kv_cache, self.states] if self.states else [self.kv_cache]
+        self.is_stop_token = torch.zeros(plan.model.vocab_size, dtype=torch.bool, device=plan.device)
+
+    def set_stop_tokens(self, token_ids: Iterable[int]) -> None:
+        is_stop = np.isin(np.arange(len(self.is_stop_token)), list(token_ids))
+        self.is_stop_token.copy_(to_device(is_stop, self.plan.device))
+
+    def start_states(self, sequences: Iterable[SequenceState]) -> None:
+        """Gives the state of its prompt, which must be prefilled, to each sequence that has none of its own tokens."""
+        for sequence in sequences:
+            if self.states and sequence.state_slot is not None and not sequence.cached:
+                self.states.start_from(sequence.state_slot, sequence.prompt.state_slot)
 
     @cached_property
     def capture_stream(self) -> torch.cuda.Stream:
@@ -63,7 +77,8 @@ class ModelRunner:
         def passes() -> Iterator[Pass]:
             for prompts in batches:
                 batch = self._pack([prompt.tokens for prompt in prompts], self.plan.model.sliding_window)
-                yield batch, PrefillContext(batch, self.rope, self.kv_cache, _token_slots(prompts))
+                recurrence = self._recurrence(batch, prompts, continues=False)
+                yield batch, PrefillContext(batch, self.rope, self.kv_cache, _token_slots(prompts), recurrence)
 
         for prompts, experts in zip(batches, self._run(passes()), strict=False):
             for prompt, prompt_experts in zip(prompts, experts, strict=False):
@@ -75,11 +90,19 @@ class ModelRunner:
         def passes() -> Iterator[Pass]:
             for chunks in batches:
                 batch = self._pack([chunk.tokens for chunk in chunks])
-                yield batch, ChunkContext(chunks, batch, self.rope, self.kv_cache)
+                recurrence = self._recurrence(batch, [chunk.sequence for chunk in chunks], continues=True)
+                yield batch, ChunkContext(chunks, batch, self.rope, self.kv_cache, recurrence)
 
         for chunks, experts in zip(batches, self._run(passes()), strict=False):
             for chunk, chunk_experts in zip(chunks, experts, strict=False):
                 chunk.sequence.experts[chunk.start :] = chunk_experts
+
+    def _recurrence(
+        self, batch: Microbatch, owners: Sequence[SequenceState | SharedPrompt], continues: bool
+    ) -> PrefillRecurrence | None:
+        if not self.states:
+            return None
+        return PrefillRecurrence(batch, self.states, np.array([owner.state_slot for owner in owners], int), continues)
 
     def _pack(self, pieces: Sequence[np.ndarray], window: int | None = None) -> Microbatch:
         segments = [Segment(tokens, np.full(len(tokens), NO_TARGET)) for tokens in pieces]

@@ -7,10 +7,11 @@ from torch import Tensor
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, pages_for
 from nemo_rl_lite.planning.packing import Microbatch, Spans, runs
 from nemo_rl_lite.worker.generation.decode_state import PREFIX_LENGTH, SUFFIX_LENGTH, TILE_SIZE, QueryTile
-from nemo_rl_lite.worker.generation.kv_cache import KVCache
+from nemo_rl_lite.worker.generation.kv_cache import KVCache, StateCache
+from nemo_rl_lite.worker.generation.recurrent_states import DecodeRecurrence, PrefillRecurrence
 from nemo_rl_lite.worker.generation.scheduler import slots
 from nemo_rl_lite.worker.ops.attention import PackedAttentionContext, SpanAttention, tiled_kernel_for
-from nemo_rl_lite.worker.ops.attention_context import AttentionContext, AttentionLayer
+from nemo_rl_lite.worker.ops.attention_context import AttentionContext, AttentionLayer, RecurrentInputs
 from nemo_rl_lite.worker.ops.device import to_device
 from nemo_rl_lite.worker.ops.rope import Rope
 
@@ -18,11 +19,23 @@ from nemo_rl_lite.worker.ops.rope import Rope
 class PrefillContext(PackedAttentionContext):
     """Attention over packed prompts, whose real tokens go to `token_slots`. Each CP rank has prompts of its own."""
 
-    def __init__(self, batch: Microbatch, rope: Rope, kv_cache: KVCache, token_slots: np.ndarray) -> None:
+    def __init__(
+        self,
+        batch: Microbatch,
+        rope: Rope,
+        kv_cache: KVCache,
+        token_slots: np.ndarray,
+        recurrence: PrefillRecurrence | None,
+    ) -> None:
         super().__init__(batch, rope, kv_cache.plan, cp_group=None)
         self.kv_cache = kv_cache
+        self.recurrence = recurrence
         self.real_tokens = to_device(np.flatnonzero(batch.counts), kv_cache.data.device)
         self.token_slots = to_device(token_slots, kv_cache.data.device)
+
+    def recur(self, inputs: RecurrentInputs) -> Tensor:
+        assert self.recurrence
+        return self.recurrence.outputs(inputs)
 
     def store_kv(self, layer: AttentionLayer, *planes: Tensor) -> None:
         self.kv_cache.data[layer.index][:, self.token_slots] = torch.stack(planes)[:, self.real_tokens]
@@ -35,12 +48,15 @@ class TritonDecodeContext(AttentionContext):
     reads_kv_cache = True
     takes_fused_qkv = True
 
-    def __init__(self, state: Tensor, page_tables: Tensor, rope: Rope, kv_cache: KVCache) -> None:
+    def __init__(
+        self, state: Tensor, page_tables: Tensor, rope: Rope, kv_cache: KVCache, states: StateCache | None
+    ) -> None:
         from nemo_rl_lite.worker.generation import paged_attention_kernels
 
         super().__init__()
         self.kernels = paged_attention_kernels
         self.rope = rope
+        self.states = states
         self.architecture = kv_cache.plan.model
         self.tile = QueryTile.of(kv_cache.plan)
         self.step = paged_attention_kernels.DecodeStep(
@@ -60,16 +76,28 @@ class TritonDecodeContext(AttentionContext):
             )
             return self._attend(layer, query, value_size=mla.rank)
         query = query.unflatten(1, (key.shape[1], -1))
-        return self._attend(layer, self.kernels.append(self.step, layer.index, query, key, value, rope.frequencies))
+        return self.attend_fused_qkv(layer, query, key, value, qk_norms=None)
 
-    def attend_fused_qkv(self, layer: AttentionLayer, qkv: Tensor, qk_norms: tuple[Tensor, Tensor] | None) -> Tensor:
+    def recur(self, inputs: RecurrentInputs) -> Tensor:
+        from nemo_rl_lite.worker.generation import recurrent_kernels
+
+        states = self.states
+        assert states
+        return recurrent_kernels.step(
+            inputs, states.recurrent, states.anchor, states.offset, states.shape[1], self.step.state
+        )
+
+    def attend_fused_qkv(
+        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, qk_norms: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
         query = self.kernels.append(
             self.step,
             layer.index,
-            q=qkv[:, :, :-2],
-            k=qkv[:, :, -2],
-            v=qkv[:, :, -1],
+            q=query,
+            k=key,
+            v=value,
             frequencies=self.rope.frequencies,
+            factor=self.rope.attention_factor,
             qk_norms=qk_norms,
             epsilon=self.architecture.norm_epsilon,
         )
@@ -87,12 +115,15 @@ class TorchDecodeContext(AttentionContext):
     is_decode = True
     reads_kv_cache = True
 
-    def __init__(self, state: Tensor, page_tables: Tensor, rope: Rope, kv_cache: KVCache) -> None:
+    def __init__(
+        self, state: Tensor, page_tables: Tensor, rope: Rope, kv_cache: KVCache, states: StateCache | None
+    ) -> None:
         super().__init__()
         self.kv_cache = kv_cache
         self.rotate = rope.at(state[PREFIX_LENGTH] + state[SUFFIX_LENGTH])
         host_state = state.cpu().numpy()
         host_tables = page_tables.cpu().numpy()
+        self.recurrence = DecodeRecurrence(host_state, states) if states else None
         prefix_lengths = host_state[PREFIX_LENGTH]
         suffix_lengths = host_state[SUFFIX_LENGTH] + 1  # with the new token
         suffix_starts = pages_for(prefix_lengths) * PAGE_TOKENS
@@ -128,6 +159,10 @@ class TorchDecodeContext(AttentionContext):
             window_keys = key_slots(sequences.repeat(2), starts.ravel(), lengths.ravel())
             window_spans = Spans(sequences, window_keys, one_query_each, lengths.sum(1))
             self.windowed = SpanAttention(window_spans, None, kernel, rope)
+
+    def recur(self, inputs: RecurrentInputs) -> Tensor:
+        assert self.recurrence
+        return self.recurrence.outputs(inputs)
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         keys = self.kv_cache.data[layer.index, 0]

@@ -58,6 +58,7 @@ def append(
     k: Tensor,
     v: Tensor,
     frequencies: Tensor,
+    factor: float,
     qk_norms: tuple[Tensor, Tensor] | None = None,
     epsilon: float = 0.0,
 ) -> Tensor:
@@ -70,8 +71,9 @@ def append(
     rotated = q.new_empty(batch_size, kv_heads * rep, size)
     _append[batch_size, kv_heads](
         q, k, v, q.stride(0), q.stride(1), q.stride(2), k.stride(0), k.stride(1), v.stride(0), v.stride(1),
-        rotated, frequencies, q_norm, k_norm, epsilon, **step.kernel_arguments(2 * layer),
-        REP=rep, REP_PAD=triton.next_power_of_2(rep), SIZE=size, SIZE_PAD=triton.next_power_of_2(size), num_warps=1,
+        rotated, frequencies, factor, q_norm, k_norm, epsilon, **step.kernel_arguments(2 * layer),
+        REP=rep, REP_PAD=triton.next_power_of_2(rep), SIZE=size, SIZE_PAD=triton.next_power_of_2(size),
+        HALF=len(frequencies), num_warps=1,
     )  # fmt: skip
     return rotated
 
@@ -168,41 +170,44 @@ def _new_token(state, batch_size, seq, page_tables, table_width, frequencies, ha
 
 
 @triton.jit
-def _norm_and_rotate(source, target, mask, half, cos, sin, norm, epsilon, HALF: tl.constexpr):
-    first = tl.load(source, mask, 0.0).to(tl.float32)
-    second = tl.load(source + HALF, mask, 0.0).to(tl.float32)
+def _norm_and_rotate(source, target, mask, d, cos, sin, norm, epsilon, SIZE: tl.constexpr, HALF: tl.constexpr):
+    """RoPE turns each of a head's first `2 * HALF` numbers with its partner. Beyond those, `cos` is 1 and `sin` 0."""
+    partner = tl.where(d < HALF, d + HALF, d - HALF)
+    own = tl.load(source + d, mask, 0.0).to(tl.float32)
+    other = tl.load(source + partner, mask, 0.0).to(tl.float32)
     if norm is not None:
         dtype = target.dtype.element_ty  # rounded as in the trainer, where the norm is a kernel of its own
-        scale = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / (2 * HALF) + epsilon)
-        first = (first * scale * tl.load(norm + half, half < HALF).to(tl.float32)).to(dtype).to(tl.float32)
-        second = (second * scale * tl.load(norm + HALF + half, half < HALF).to(tl.float32)).to(dtype).to(tl.float32)
-    tl.store(target, first * cos - second * sin, mask)
-    tl.store(target + HALF, second * cos + first * sin, mask)
+        scale = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / SIZE + epsilon)
+        own = (own * scale * tl.load(norm + d, d < SIZE).to(tl.float32)).to(dtype).to(tl.float32)
+        other = (other * scale * tl.load(norm + partner, d < SIZE).to(tl.float32)).to(dtype).to(tl.float32)
+    tl.store(target + d, own * cos + other * tl.where(d < HALF, -sin, sin), mask)
 
 
 @triton.jit(do_not_specialize=["plane", "batch_size", "table_width"])
 def _append(
     q, k, v, q_stride, q_group_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride,
-    rotated, frequencies, q_norm, k_norm, epsilon,
+    rotated, frequencies, factor, q_norm, k_norm, epsilon,
     anchor, cache_offset, plane, slots, state, batch_size, page_tables, table_width,
-    REP: tl.constexpr, REP_PAD: tl.constexpr, SIZE: tl.constexpr, SIZE_PAD: tl.constexpr,
+    REP: tl.constexpr, REP_PAD: tl.constexpr, SIZE: tl.constexpr, SIZE_PAD: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
     seq = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     heads = tl.num_programs(1)
-    half = tl.arange(0, SIZE_PAD // 2)[None]
-    d = tl.arange(0, SIZE_PAD)
+    d = tl.arange(0, SIZE_PAD)[None]
     rep = tl.arange(0, REP_PAD)[:, None]
-    inside = half < SIZE // 2
-    slot, cos, sin = _new_token(state, batch_size, seq, page_tables, table_width, frequencies, half, inside)
-    source = q + seq * q_stride + head * q_group_stride + rep * q_head_stride + half
-    target = rotated + ((seq * heads + head) * REP + rep) * SIZE + half
-    _norm_and_rotate(source, target, (rep < REP) & inside, half, cos, sin, q_norm, epsilon, SIZE // 2)
+    is_turned = d < 2 * HALF
+    half = tl.where(d < HALF, d, d - HALF)
+    slot, cos, sin = _new_token(state, batch_size, seq, page_tables, table_width, frequencies, half, is_turned)
+    cos = tl.where(is_turned, cos * factor, 1.0)
+    sin *= factor
+    source = q + seq * q_stride + head * q_group_stride + rep * q_head_stride
+    target = rotated + ((seq * heads + head) * REP + rep) * SIZE
+    _norm_and_rotate(source, target, (rep < REP) & (d < SIZE), d, cos, sin, q_norm, epsilon, SIZE, HALF)
 
     key = _head_of_cache(anchor, cache_offset, plane, slots, head, heads, SIZE) + slot * heads * SIZE
     value = _head_of_cache(anchor, cache_offset, plane + 1, slots, head, heads, SIZE) + slot * heads * SIZE
-    source = k + seq * k_stride + head * k_head_stride + half
-    _norm_and_rotate(source, key + half, inside, half, cos, sin, k_norm, epsilon, SIZE // 2)
+    source = k + seq * k_stride + head * k_head_stride
+    _norm_and_rotate(source, key, d < SIZE, d, cos, sin, k_norm, epsilon, SIZE, HALF)
     value_source = v + seq * v_stride + head * v_head_stride + d
     tl.store(value + d, tl.load(value_source, d < SIZE), d < SIZE)
 

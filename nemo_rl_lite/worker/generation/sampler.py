@@ -51,11 +51,15 @@ class Sampler:
     ) -> dict[int, Completion]:
         """Returns the finished completions by seed. The KV cache stays until `release`, for a call that `continues`."""
         plan = self.plan
-        self._stops = stops or self._stops
+        if stops:
+            self._stops = stops
+            self.runner.set_stop_tokens(stops.token_ids)
         if self.scheduler is None:
-            self.kv_cache.allocate()
+            for cache in self.runner.caches:
+                cache.allocate()
         if self.scheduler is None or not continues:
-            self.scheduler = Scheduler(plan.kv_cache_tokens // PAGE_TOKENS, plan.decode_rows, plan.page_table_width)
+            pages = plan.kv_cache_tokens // PAGE_TOKENS
+            self.scheduler = Scheduler(pages, plan.decode_rows, plan.page_table_width, plan.state_slots)
             self._unfinished = []
         self.scheduler.drop(ended)
         sequences = [*self._unfinished, *self.scheduler.add(requests)]
@@ -69,10 +73,11 @@ class Sampler:
         return {sequence.request.seed: self._completion(sequence) for sequence in sequences if not sequence.remaining}
 
     def release(self) -> None:
-        """Drops the KV cache. It must be called before the weights change."""
+        """Drops the KV cache and the states. It must be called before the weights change."""
         if self.scheduler:
             self.scheduler = None
-            self.kv_cache.free()
+            for cache in self.runner.caches:
+                cache.free()
 
     def _run_burst(self, scheduler: Scheduler, sampling: SamplingParams, stops: StopCriteria) -> bool:
         """Returns false if no sequence is left."""
@@ -88,6 +93,7 @@ class Sampler:
         if not batch_size:
             return False
         self.runner.prefill(prompts + [[]] * (prompt_passes - len(prompts)))
+        self.runner.start_states(running)
         self.runner.prefill_chunks(chunks + [[]] * (chunk_passes - len(chunks)))
         _append_burst(running, self._decode(running, batch_size, steps, sampling), stops)
         return True
@@ -153,14 +159,17 @@ def _append_burst(sequences: list[SequenceState], burst: Burst, stops: StopCrite
     for sequence, tokens, logprobs, hashes, first_stop in zip(
         sequences, burst.tokens.tolist(), burst.logprobs.tolist(), burst.route_hashes.tolist(), first_stops, strict=True
     ):
+        live_steps = min(first_stop + 1, len(tokens), sequence.remaining)
         if stops.strings:
             first_stop = min(first_stop, _first_stop_string(sequence.sampled, tokens, stops))
-        count = min(first_stop + 1, len(tokens), sequence.remaining)
+        count = min(first_stop + 1, live_steps)
         sequence.tokens += tokens[:count]
         sequence.logprobs += logprobs[:count]
         sequence.route_hashes += hashes[:count]
         sequence.cached = len(sequence.tokens) - 1
         sequence.stopped = first_stop < count
+        if sequence.state_slot is not None and count < live_steps:
+            sequence.cached = 0  # only the host sees a stop string, so the state ran past it and must be built again
 
 
 def _first_stop_string(earlier: list[int], new: list[int], stops: StopCriteria) -> int:

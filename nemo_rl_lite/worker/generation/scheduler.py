@@ -3,6 +3,8 @@
 A prompt, less its last token, is stored once for its group. A sequence's own tokens start with that last token, on a
 fresh page. Pages are taken as sequences grow; when they run out, the youngest is preempted: it frees its pages and
 waits. Finished sequences and unused prompts keep their pages until others need them, so a later turn finds them.
+
+In a model with recurrent layers, whoever holds pages also holds one slot for its state, and these can run out too.
 """
 
 from collections import deque
@@ -26,6 +28,7 @@ class SharedPrompt:
 
     tokens: np.ndarray
     pages: list[int] = field(default_factory=list)
+    state_slot: int | None = None
     users: set["SequenceState"] = field(default_factory=set)
     """The prompt's sequences that hold pages."""
     experts: np.ndarray | None = None
@@ -41,10 +44,11 @@ class SequenceState:
     page_table: np.ndarray
     """The prompt's pages and then its own."""
     pages: list[int] = field(default_factory=list)
+    state_slot: int | None = None
     tokens: list[int] = field(default_factory=list)
     """The prompt's last token, earlier turns, and what this turn has sampled."""
     cached: int = 0
-    """How many of `tokens` are in the KV cache."""
+    """How many of `tokens` are in the KV cache, and in the recurrent state."""
     logprobs: list[float] = field(default_factory=list)
     route_hashes: list[float] = field(default_factory=list)
     experts: list[np.ndarray] = field(default_factory=list)
@@ -72,10 +76,12 @@ class SequenceState:
 class Scheduler:
     """Continuous batching over a paged KV cache, with preemption by recompute."""
 
-    def __init__(self, pages: int, max_sequences: int, table_width: int) -> None:
+    def __init__(self, pages: int, max_sequences: int, table_width: int, state_slots: int = 0) -> None:
         self.max_sequences = max_sequences
         self.table_width = table_width
         self.free_pages = list(range(pages - 1, SPARE_PAGE, -1))
+        self.has_states = state_slots > 0
+        self.free_slots = list(reversed(range(state_slots)))
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
         self._finished: dict[int, SequenceState] = {}
@@ -140,9 +146,15 @@ class Scheduler:
             prompt = sequence.prompt
             prompt_pages = pages_for(len(prompt.tokens)) - len(prompt.pages)
             needed = prompt_pages + self._missing_pages(sequence, steps) + HEADROOM_PAGES * len(self.running)
-            if not self._reclaim(needed, sparing=sequence):
+            stateless: list[SequenceState | SharedPrompt] = []
+            if self.has_states:
+                owners: list[SequenceState | SharedPrompt] = [sequence, prompt] if len(prompt.tokens) else [sequence]
+                stateless = [owner for owner in owners if owner.state_slot is None]
+            if not self._reclaim(needed, len(stateless), sparing=sequence):
                 assert self.running, "The plan's cache holds at least one whole sequence."
                 break
+            for owner in stateless:
+                owner.state_slot = self.free_slots.pop()
             if prompt_pages:
                 prompt.pages = [self.free_pages.pop() for _ in range(prompt_pages)]
                 to_prefill.append(prompt)
@@ -163,16 +175,22 @@ class Scheduler:
             sequence.pages.append(page)
 
     def _release(self, sequence: SequenceState) -> None:
-        self.free_pages += sequence.pages
-        sequence.pages = []
+        self._free(sequence)
         sequence.cached = 0
         sequence.prompt.users.discard(sequence)
         if not sequence.prompt.users:
             self._unused_prompts[sequence.prompt] = None
 
-    def _reclaim(self, pages: int, sparing: SequenceState | None = None) -> bool:
-        """Evicts what is not running until that many pages are free. Returns false if that cannot be done."""
-        while len(self.free_pages) < pages:
+    def _free(self, owner: SequenceState | SharedPrompt) -> None:
+        self.free_pages += owner.pages
+        owner.pages = []
+        if owner.state_slot is not None:
+            self.free_slots.append(owner.state_slot)
+            owner.state_slot = None
+
+    def _reclaim(self, pages: int, state_slots: int = 0, sparing: SequenceState | None = None) -> bool:
+        """Evicts what is not running until that many pages and slots are free. Returns false if that cannot be done."""
+        while len(self.free_pages) < pages or len(self.free_slots) < state_slots:
             if not self._evict_one(sparing):
                 return False
         return True
@@ -182,8 +200,7 @@ class Scheduler:
         for prompt in self._unused_prompts:
             if not sparing or prompt is not sparing.prompt:
                 del self._unused_prompts[prompt]
-                self.free_pages += prompt.pages
-                prompt.pages = []
+                self._free(prompt)
                 return True
         if self._finished:
             oldest_seed = next(iter(self._finished))

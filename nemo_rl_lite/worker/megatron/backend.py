@@ -33,6 +33,7 @@ class MegatronBackend(TrainBackend):
         self.plan = plan
         distributed.join(plan, rank, rendezvous)
         model_folder = hub.on_this_node(plan.model_name, model_folder)
+        self.model_folder = model_folder
         self.model = build_model(plan)
         self.rope = Rope(plan, model_folder)
         self.weight_map = local_weight_map(plan)
@@ -73,7 +74,7 @@ class MegatronBackend(TrainBackend):
     def export_weights(self, folder: Path, base_model: str) -> None:
         self.optimizer.finish_param_gather()
         adapters = self.adapters.weight_map if self.adapters else []
-        exporter.export(self.plan, self.model, self.weight_map, adapters, base_model, folder)
+        exporter.export(self.plan, self.model, self.weight_map, adapters, base_model, self.model_folder, folder)
 
     def start_saving(self, tmp_dir: Path, final_dir: Path) -> None:
         self.checkpointer.start_saving(tmp_dir, final_dir)

@@ -135,10 +135,14 @@ class Checkpointer:
                         )
 
 
-def _rectangles(shard: Tensor, shard_start: int, shape: torch.Size) -> Iterator[tuple[Offset, Tensor]]:
+def _rectangles(shard: Tensor, shard_start: int, shape: tuple[int, ...]) -> Iterator[tuple[Offset, Tensor]]:
     """Cuts a shard of a flattened parameter into the end of one matrix row, whole rows, and the start of another."""
     if len(shape) == 1:
         yield (shard_start,), shard
+        return
+    if len(shape) == 3:  # a convolution's [channels, 1, width]
+        for (row, column), rectangle in _rectangles(shard, shard_start, shape[::2]):
+            yield (row, 0, column), rectangle[:, None]
         return
     width = shape[1]
     body_start = min(len(shard), -shard_start % width)

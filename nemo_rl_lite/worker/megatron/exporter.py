@@ -5,14 +5,17 @@ torch's `HuggingFaceStorageWriter` would hold a whole file in memory, and write 
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from nemo_rl_lite.models import hf_writer, stacked_experts
 from nemo_rl_lite.models.architecture import Architecture
+from nemo_rl_lite.models.hf_reader import carried_tensors
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.megatron.gather import Gatherer, TensorInfo
 from nemo_rl_lite.worker.megatron.weight_map import ShardSpec
@@ -23,13 +26,21 @@ type Round = dict[int, list[str]]
 
 
 def export(
-    plan: Plan, model: Any, weights: list[ShardSpec], adapters: list[ShardSpec], base_model: str, folder: Path
+    plan: Plan,
+    model: Any,
+    weights: list[ShardSpec],
+    adapters: list[ShardSpec],
+    base_model: str,
+    base_folder: Path,
+    folder: Path,
 ) -> None:
     """Writes the model, on all ranks. Adapters are merged into the weights, and also written alone."""
     rank = dist.get_rank()
     alpha = plan.settings.policy.megatron_cfg.peft.alpha
     gatherer = Gatherer(weights + adapters, model.get_parameter)
     local_tensors = _tensors_to_write(gatherer, _plan_rounds(plan.model, gatherer.tensors), alpha)
+    if rank == 0 and plan.model.names.carried:
+        local_tensors = chain(local_tensors, carried_tensors(plan.model, base_folder, getattr(torch, plan.precision)))
     parts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(parts, hf_writer.write_part(plan.model, local_tensors, folder, rank))
     if rank == 0:

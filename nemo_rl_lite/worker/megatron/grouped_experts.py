@@ -20,7 +20,8 @@ class GroupedMLP(torch.nn.Module):
 
     def __init__(self, plan: Plan, local_experts: int, config: TransformerConfig, **_: object) -> None:
         super().__init__()
-        self.linear_fc1 = GroupedLinear(plan, local_experts, config.hidden_size, 2 * config.moe_ffn_hidden_size)
+        fc1_outputs = (plan.model.mlp_matrices - 1) * config.moe_ffn_hidden_size
+        self.linear_fc1 = GroupedLinear(plan, local_experts, config.hidden_size, fc1_outputs)
         self.activation_func = LayerClasses.of(plan).activation()
         self.linear_fc2 = GroupedLinear(plan, local_experts, config.moe_ffn_hidden_size, config.hidden_size)
 

@@ -11,6 +11,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor
 
+from nemo_rl_lite.models.architecture import Block
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.megatron.compat import ContextCarrier
 from nemo_rl_lite.worker.ops.device import uses_triton
@@ -24,9 +25,9 @@ def stage_layers(plan: Plan) -> range:
     return plan.layout.stages(plan.model.layers)[parallel_state.get_pipeline_model_parallel_rank()]
 
 
-def hf_layer_index(layer_number: int) -> int:
-    """Returns Hugging Face's index of a layer. Megatron counts from 1, and attention and MLP as a layer each."""
-    return (layer_number - 1) // 2
+def hf_layer_index(plan: Plan, layer_number: int) -> int:
+    """Returns Hugging Face's index of a layer. Megatron counts from 1, and each block as a layer."""
+    return (layer_number - 1) // plan.model.blocks_per_layer
 
 
 class CoreAttention(torch.nn.Module):
@@ -35,8 +36,8 @@ class CoreAttention(torch.nn.Module):
     def __init__(self, plan: Plan, config: TransformerConfig, layer_number: int, **_: object) -> None:
         super().__init__()
         model = plan.model
-        layer = hf_layer_index(layer_number)
-        self.index = stage_layers(plan).index(layer)
+        layer = hf_layer_index(plan, layer_number)
+        self.index = model.layers_with(Block.ATTENTION, stage_layers(plan)).index(layer)
         self.is_mla = model.latent is not None
         self.window = model.sliding_window if layer in model.windowed_layers else None
         self.sinks = None
@@ -60,9 +61,20 @@ class Attention(SelfAttention):
             return super().forward(hidden, *arguments, packed_seq_params=packed_seq_params, **options)
         qkv, _ = self.linear_qkv(hidden)
         qkv = qkv.view(len(qkv), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head)
-        qk_norms = (self.q_layernorm.weight, self.k_layernorm.weight) if self.config.qk_layernorm else None
-        out = context.attend_fused_qkv(self.core_attention, qkv, qk_norms)
-        return self.linear_proj(out.view(len(out), 1, -1))
+        query = qkv[:, :, :-2]
+        if self.config.attention_output_gate:
+            query, gate = query.chunk(2, 2)
+        out = context.attend_fused_qkv(self.core_attention, query, qkv[:, :, -2], qkv[:, :, -1], self._qk_norms())
+        if self.config.attention_output_gate:
+            out = (out.view(gate.shape) * gate.float().sigmoid()).to(out.dtype)
+        return self.linear_proj(out.reshape(len(out), 1, -1))
+
+    def _qk_norms(self) -> tuple[Tensor, Tensor] | None:
+        if not self.config.qk_layernorm:
+            return None
+        if self.config.layernorm_zero_centered_gamma:
+            return self.q_layernorm.weight.float() + 1, self.k_layernorm.weight.float() + 1
+        return self.q_layernorm.weight, self.k_layernorm.weight
 
 
 class SwiGLU(torch.nn.Module):
@@ -85,6 +97,17 @@ class SwiGLU(torch.nn.Module):
         return gate * (CLAMPED_GATE_SCALE * gate).sigmoid() * (up.clamp(-self.clamp, self.clamp) + 1)
 
 
+class SquaredReLU(torch.nn.Module):
+    """The activation of an MLP without a gate."""
+
+    def __init__(self, **_: object) -> None:
+        super().__init__()
+
+    def forward(self, up: Tensor) -> Tensor:
+        positive = up.relu()
+        return positive * positive
+
+
 @dataclass(frozen=True)
 class LayerClasses:
     """The classes that a model is built from: Transformer Engine's, or else Megatron's own."""
@@ -100,7 +123,7 @@ class LayerClasses:
     @classmethod
     def of(cls, plan: Plan) -> "LayerClasses":
         clamp = plan.model.experts.clamp if plan.model.experts else None
-        activation = partial(SwiGLU, clamp, plan.kernels.fused_layers)
+        activation = partial(SwiGLU, clamp, plan.kernels.fused_layers) if plan.model.gated_mlp else SquaredReLU
         if not plan.transformer_engine:
             return cls(
                 norm=RMSNorm,
@@ -133,7 +156,14 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: object) -> None:
         super().__init__(hidden_size, eps=eps, dtype=config.params_dtype)
+        self.is_zero_centered = config.layernorm_zero_centered_gamma
         mark_replicated(self, config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.is_zero_centered:
+            return super().forward(x)
+        # In bfloat16, adding 1 would round most of the weight away.
+        return torch.rms_norm(x.float(), self.normalized_shape, self.weight.float() + 1, self.eps).to(x.dtype)
 
 
 def mark_replicated(module: torch.nn.Module, config: TransformerConfig) -> None:

@@ -3,6 +3,7 @@
 An adapter's `down` is peft's matrix A, and its `up` is B.
 """
 
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,7 +21,9 @@ from nemo_rl_lite.worker.megatron.grouped_experts import grouped_product, mark_a
 from nemo_rl_lite.worker.megatron.weight_map import ShardSpec, Slice
 from nemo_rl_lite.worker.megatron.weights import load_shard
 
-PROJECTIONS = ("_proj.weight", "_proj_with_mqa.weight")
+PROJECTION = re.compile(r".*_proj(_[a-z_]+)?\.weight")
+MAMBA_OUTPUT = ".mixer.out_proj.weight"
+"""peft refuses an adapter here, because Mamba's fused kernel in transformers would not apply it."""
 
 
 class Adapters:
@@ -32,7 +35,7 @@ class Adapters:
             model.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
         projections_by_layer: dict[str, list[ShardSpec]] = {}
         for spec in weight_map:
-            if spec.name.endswith(PROJECTIONS):
+            if PROJECTION.fullmatch(spec.name) and not spec.name.endswith(MAMBA_OUTPUT):
                 layer_name = spec.parameter.rpartition(".")[0]
                 projections_by_layer.setdefault(layer_name, []).append(spec)
         self.weight_map: list[ShardSpec] = []

@@ -16,11 +16,16 @@ from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
+from nemo_rl_lite.models.architecture import Block
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.megatron import compat, moe
 from nemo_rl_lite.worker.megatron.layers import Attention, CoreAttention, LayerClasses
 from nemo_rl_lite.worker.megatron.mla import LatentAttention
+from nemo_rl_lite.worker.megatron.recurrent import RecurrentMixer
 from nemo_rl_lite.worker.ops.attention_context import AttentionContext
+
+SYMBOLS = {Block.ATTENTION: "*", Block.RECURRENT: "G", Block.MLP: "-", Block.EXPERTS: "E"}
+"""Mamba takes the gated delta net's place too, where Megatron expects a layer like attention's."""
 
 
 def run_stage(model: torch.nn.Module, tokens: Tensor, context: AttentionContext) -> Any:
@@ -59,10 +64,10 @@ def build_model(plan: Plan) -> HybridModel:
 
 
 def _layer_pattern(plan: Plan) -> str:
-    """Returns the layers in Megatron's notation: "*" is attention, "-" an MLP, "E" an MoE, and "|" ends a stage."""
+    """Returns the blocks in Megatron's notation, in which "|" ends a stage."""
     stages = []
     for layers in plan.layout.stages(plan.model.layers):
-        stages.append("".join("*E" if plan.model.has_experts(layer) else "*-" for layer in layers))
+        stages.append("".join(SYMBOLS[block] for layer in layers for block in plan.model.blocks[layer]))
     return "|".join(stages)
 
 
@@ -74,12 +79,13 @@ def _config(plan: Plan) -> TransformerConfig:
     if architecture.experts:
         options |= moe.config_options(architecture.experts, plan.groups_experts_in_engine)
     if settings.activation_checkpointing:
-        options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
+        options |= {"recompute_granularity": "full", "recompute_method": "uniform"}
+        options["recompute_num_layers"] = architecture.blocks_per_layer
     if settings.fp8_cfg.enabled:
         recipe = settings.fp8_cfg.fp8_recipe
         options |= {"fp8": "hybrid" if recipe in ("tensorwise", "delayed") else "e4m3", "fp8_recipe": recipe}
     return TransformerConfig(
-        num_layers=2 * architecture.layers,  # attention and MLP count as a layer each
+        num_layers=architecture.blocks_per_layer * architecture.layers,
         hidden_size=architecture.hidden_size,
         ffn_hidden_size=architecture.mlp_size or None,
         num_attention_heads=architecture.heads,
@@ -87,10 +93,12 @@ def _config(plan: Plan) -> TransformerConfig:
         kv_channels=architecture.head_size,
         normalization="RMSNorm",
         layernorm_epsilon=architecture.norm_epsilon,
+        layernorm_zero_centered_gamma=architecture.zero_centered_norms,
         qk_layernorm=architecture.qk_norm,
+        attention_output_gate=architecture.output_gate,
         add_qkv_bias=architecture.qkv_bias,
         add_bias_linear=architecture.other_biases,
-        gated_linear_unit=True,
+        gated_linear_unit=architecture.gated_mlp,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         perform_initialization=False,
@@ -123,6 +131,8 @@ def _stack_spec(plan: Plan) -> ModuleSpec:
     )
     if plan.model.experts:
         layers.moe_layer = _mlp_layer_spec(classes.norm, moe.moe_builder(plan, classes))
+    if plan.model.recurrent:
+        layers.gdn_layer = _mixer_layer_spec(classes.pre_norm, ModuleSpec(RecurrentMixer, params={"plan": plan}))
     return ModuleSpec(HybridStack, submodules=layers)
 
 
@@ -141,9 +151,11 @@ def _attention_layer_spec(plan: Plan, classes: LayerClasses) -> ModuleSpec:
             k_layernorm=qk_norm,
         )
         attention = ModuleSpec(Attention, params={"attn_mask_type": AttnMaskType.causal}, submodules=submodules)
-    layer = TransformerLayerSubmodules(
-        input_layernorm=norm, self_attention=attention, self_attn_bda=get_bias_dropout_add
-    )
+    return _mixer_layer_spec(norm, attention)
+
+
+def _mixer_layer_spec(norm: Any, mixer: ModuleSpec) -> ModuleSpec:
+    layer = TransformerLayerSubmodules(input_layernorm=norm, self_attention=mixer, self_attn_bda=get_bias_dropout_add)
     return ModuleSpec(TransformerLayer, submodules=layer)
 
 

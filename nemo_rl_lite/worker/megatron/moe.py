@@ -32,6 +32,7 @@ def config_options(experts: Experts, fused: bool) -> dict[str, Any]:
         "moe_router_load_balancing_type": "none",
         "moe_ffn_hidden_size": experts.size,
         "moe_shared_expert_intermediate_size": experts.shared_size or None,
+        "moe_shared_expert_gate": experts.shared_gate,
         "moe_token_dispatcher_type": "alltoall",
         "moe_grouped_gemm": fused,
         "moe_permute_fusion": fused,

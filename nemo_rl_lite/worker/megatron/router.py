@@ -20,6 +20,7 @@ class Router(torch.nn.Module):
         super().__init__()
         experts = plan.model.experts
         assert experts
+        self.plan = plan
         self.experts = experts
         self.weight = torch.nn.Parameter(torch.empty(experts.count, config.hidden_size, dtype=config.params_dtype))
         self.bias = torch.nn.Parameter(self.weight.new_empty(experts.count)) if config.add_bias_linear else None
@@ -32,7 +33,7 @@ class Router(torch.nn.Module):
         """Transformer Engine's permutation refuses to send nothing, as a rank that holds only padding would."""
 
     def set_layer_number(self, number: int) -> None:
-        self.moe_index = self.experts.layers.index(hf_layer_index(number))
+        self.moe_index = self.experts.layers.index(hf_layer_index(self.plan, number))
         """This layer's place among the MoE layers."""
 
     def forward(

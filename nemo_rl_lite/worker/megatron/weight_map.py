@@ -2,12 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 from megatron.core import parallel_state
 
+from nemo_rl_lite.models.architecture import Architecture, Block
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.worker.megatron import recurrent_layout
 from nemo_rl_lite.worker.megatron.layers import fuses_norms, stage_layers
+
+HF_MODULES = {
+    Block.ATTENTION: ("input_layernorm", "self_attn"),
+    Block.RECURRENT: ("input_layernorm", "linear_attn"),
+    Block.MLP: ("post_attention_layernorm", "mlp"),
+    Block.EXPERTS: ("post_attention_layernorm", "mlp"),
+}
+"""Each block's norm and module, in a layer of two blocks."""
+FIRST_LINEARS = {Block.ATTENTION: "linear_qkv", Block.RECURRENT: "in_proj", Block.MLP: "linear_fc1"}
+"""The layers into which Transformer Engine fuses their block's norm."""
 
 
 class Slice(NamedTuple):
@@ -54,58 +67,56 @@ class _Mapper:
         self.model = plan.model
         self.local_experts = local_experts
         self.hidden = plan.model.hidden_size
+        self.fc1_projections = ["gate", "up"] if plan.model.gated_mlp else ["up"]
         self.tp = plan.layout.tp
         self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
 
     def stage(self, layers: range) -> Iterator[ShardSpec]:
         model = self.model
+        names = model.names
         vocab_shard = self.plan.layout.padded_vocab_size(model.vocab_size) // self.tp
         embedding = ShardSpec(
-            name="model.embed_tokens.weight",
+            name=names.embedding_weight,
             shape=(model.vocab_size, self.hidden),
             parameter="embedding.word_embeddings.weight",
             slices=self._local_slices([Slice(0, 0, model.vocab_size)], vocab_shard),
         )
         if layers.start == 0:
             yield embedding
-        for index, layer in enumerate(layers):
-            hf = f"model.layers.{layer}."
-            yield from self._attention_layer(hf, f"decoder.layers.{2 * index}.")
-            yield from self._mlp_layer(hf, f"decoder.layers.{2 * index + 1}.", model.has_experts(layer))
+        blocks = [(layer, block) for layer in layers for block in model.blocks[layer]]
+        for index, (layer, block) in enumerate(blocks):
+            yield from self._block(block, f"{names.prefix}layers.{layer}.", f"decoder.layers.{index}.")
         if layers.stop == model.layers:
-            yield _replicated("model.norm.weight", "decoder.final_norm.weight", (self.hidden,))
+            yield _replicated(f"{names.prefix}{names.final_norm}.weight", "decoder.final_norm.weight", (self.hidden,))
             if not model.tied_head:
                 yield replace(embedding, name="lm_head.weight", parameter="output_layer.weight")
             elif layers.start:
                 yield replace(embedding, parameter="output_layer.weight", is_tied_copy=True)
 
-    def _attention_layer(self, hf: str, ours: str) -> Iterator[ShardSpec]:
-        is_fused = fuses_norms(self.plan) and not self.model.latent
-        norm = "self_attention.linear_qkv.layer_norm_weight" if is_fused else "input_layernorm.weight"
-        yield _replicated(f"{hf}input_layernorm.weight", f"{ours}{norm}", (self.hidden,))
-        attention = self._mla if self.model.latent else self._attention
-        yield from attention(f"{hf}self_attn.", f"{ours}self_attention.")
-
-    def _mlp_layer(self, hf: str, ours: str, is_moe: bool) -> Iterator[ShardSpec]:
-        is_fused = fuses_norms(self.plan) and not is_moe
-        norm = "mlp.linear_fc1.layer_norm_weight" if is_fused else "pre_mlp_layernorm.weight"
-        yield _replicated(f"{hf}post_attention_layernorm.weight", f"{ours}{norm}", (self.hidden,))
-        if is_moe:
-            yield from self._moe(f"{hf}mlp.", f"{ours}mlp.")
-        else:
-            yield from self._mlp(f"{hf}mlp.", f"{ours}mlp.", self.model.mlp_size)
+    def _block(self, block: Block, hf: str, ours: str) -> Iterator[ShardSpec]:
+        model = self.model
+        hf_norm, hf_module = ("norm", "mixer") if model.single_blocks else HF_MODULES[block]
+        is_mixer = block in (Block.ATTENTION, Block.RECURRENT)
+        module = "self_attention" if is_mixer else "mlp"
+        norm = "input_layernorm.weight" if is_mixer else "pre_mlp_layernorm.weight"
+        is_mla = block is Block.ATTENTION and model.latent
+        if fuses_norms(self.plan) and block in FIRST_LINEARS and not is_mla:
+            norm = f"{module}.{FIRST_LINEARS[block]}.layer_norm_weight"
+        yield _replicated(f"{hf}{hf_norm}.weight", f"{ours}{norm}", (self.hidden,))
+        specs_of = {
+            Block.ATTENTION: self._mla if is_mla else self._attention,
+            Block.RECURRENT: self._recurrent,
+            Block.MLP: lambda hf, ours: self._mlp(hf, ours, model.mlp_size),
+            Block.EXPERTS: self._moe,
+        }
+        yield from specs_of[block](f"{hf}{hf_module}.", f"{ours}{module}.")
 
     def _attention(self, hf: str, ours: str) -> Iterator[ShardSpec]:
         model = self.model
         head_size = model.head_size
-        # Megatron stores each KV head's queries, key and value together, and cuts that matrix evenly.
-        query_size = model.heads // model.kv_heads * head_size
-        group_size = query_size + 2 * head_size
-        projections = [("q", 0, query_size), ("k", query_size, head_size), ("v", query_size + head_size, head_size)]
-        for projection, offset, size in projections:
-            unsharded = [Slice(head * size, head * group_size + offset, size) for head in range(model.kv_heads)]
+        for projection, unsharded in _qkv_slices(model).items():
             slices = self._local_slices(unsharded, model.qkv_size // self.tp)
-            outputs = model.kv_heads * size
+            outputs = sum(length for _, _, length in unsharded)
             yield ShardSpec(f"{hf}{projection}_proj.weight", (outputs, self.hidden), f"{ours}linear_qkv.weight", slices)
             if model.qkv_bias:
                 yield ShardSpec(f"{hf}{projection}_proj.bias", (outputs,), f"{ours}linear_qkv.bias", slices)
@@ -141,10 +152,34 @@ class _Mapper:
         yield sharded("kv_b_proj", (heads * (head_size - mla.rope_size + mla.value_size), mla.rank))
         yield sharded("o_proj", (self.hidden, heads * mla.value_size), dim=1)
 
+    def _recurrent(self, hf: str, ours: str) -> Iterator[ShardSpec]:
+        shape = self.model.recurrent
+        assert shape
+        for module, parts in recurrent_layout.input_projections(shape).items():
+            outputs, slices = self._recurrent_slices(parts)
+            yield ShardSpec(f"{hf}{module}.weight", (outputs, self.hidden), f"{ours}in_proj.weight", slices)
+        channels, slices = self._recurrent_slices(recurrent_layout.convolution(shape))
+        yield ShardSpec(f"{hf}conv1d.weight", (channels, 1, shape.conv_width), f"{ours}conv_weight", slices)
+        if shape.conv_bias:
+            yield ShardSpec(f"{hf}conv1d.bias", (channels,), f"{ours}conv_bias", slices)
+        for name in ("A_log", "dt_bias"):
+            yield self._sharded(f"{hf}{name}", f"{ours}{name}", (shape.heads,))
+        if shape.kind == "mamba":
+            yield self._sharded(f"{hf}D", f"{ours}D", (shape.heads,))
+            yield self._sharded(f"{hf}norm.weight", f"{ours}norm_weight", (shape.values,))
+        else:
+            yield _replicated(f"{hf}norm.weight", f"{ours}norm_weight", (shape.value_size,))
+        yield self._sharded(f"{hf}out_proj.weight", f"{ours}out_proj.weight", (self.hidden, shape.values), dim=1)
+
+    def _recurrent_slices(self, parts: recurrent_layout.Parts) -> tuple[int, list[Slice]]:
+        assert self.model.recurrent
+        rows, slices = recurrent_layout.local_rows(self.model.recurrent, parts, self.tp, self.tp_rank)
+        return rows, [Slice(*numbers) for numbers in slices]
+
     def _mlp(self, hf: str, ours: str, size: int) -> Iterator[ShardSpec]:
-        gate_up = f"{ours}linear_fc1.weight"
-        yield self._sharded(f"{hf}gate_proj.weight", gate_up, (size, self.hidden))
-        yield self._sharded(f"{hf}up_proj.weight", gate_up, (size, self.hidden), local_start=size // self.tp)
+        for index, projection in enumerate(self.fc1_projections):
+            name = f"{hf}{projection}_proj.weight"
+            yield self._sharded(name, f"{ours}linear_fc1.weight", (size, self.hidden), 0, index * size // self.tp)
         yield self._sharded(f"{hf}down_proj.weight", f"{ours}linear_fc2.weight", (self.hidden, size), dim=1)
 
     def _moe(self, hf: str, ours: str) -> Iterator[ShardSpec]:
@@ -156,13 +191,16 @@ class _Mapper:
             shape = (experts.count, self.hidden) if tensor == "weight" else (experts.count,)
             yield _replicated(f"{hf}{experts.router_name}.{tensor}", f"{ours}router.{tensor}", shape)
         if experts.shared_size:
-            yield from self._mlp(f"{hf}shared_experts.", f"{ours}shared_experts.", experts.shared_size)
+            yield from self._mlp(f"{hf}{experts.shared_name}.", f"{ours}shared_experts.", experts.shared_size)
+            if experts.shared_gate:
+                gate = f"{hf}{experts.shared_name}_gate.weight"
+                yield _replicated(gate, f"{ours}shared_experts.gate_weight", (1, self.hidden))
         projections = [  # each with its layer, its start among that layer's outputs, its outputs and its inputs
-            ("gate", "linear_fc1", 0, experts.size, self.hidden),
-            ("up", "linear_fc1", experts.size, experts.size, self.hidden),
-            ("down", "linear_fc2", 0, self.hidden, experts.size),
+            (projection, "linear_fc1", index * experts.size, experts.size, self.hidden)
+            for index, projection in enumerate(self.fc1_projections)
         ]
-        layer_outputs = {"linear_fc1": 2 * experts.size, "linear_fc2": self.hidden}
+        projections.append(("down", "linear_fc2", 0, self.hidden, experts.size))
+        layer_outputs = {"linear_fc1": len(self.fc1_projections) * experts.size, "linear_fc2": self.hidden}
         for local_index, expert in enumerate(self.local_experts):
             for projection, layer, start, outputs, inputs in projections:
                 for tensor in linear_tensors:
@@ -196,6 +234,25 @@ class _Mapper:
             if start < stop:
                 slices.append(Slice(hf_start + start - unsharded_start, start - shard_start, stop - start))
         return slices
+
+
+def _qkv_slices(model: Architecture) -> dict[str, list[Slice]]:
+    """Megatron stores each KV head's queries, gates, key and value together, and cuts that matrix evenly."""
+    size = model.head_size
+    group_heads = model.heads // model.kv_heads
+    group_size = model.qkv_size // model.kv_heads
+    groups = range(model.kv_heads)
+    if model.output_gate:  # Hugging Face has each head's gate after its query
+        places = product(groups, range(group_heads), (0, group_heads))
+        starts = [group * group_size + (head + offset) * size for group, head, offset in places]
+        query = [Slice(index * size, start, size) for index, start in enumerate(starts)]
+    else:
+        query = [Slice(group * group_heads * size, group * group_size, group_heads * size) for group in groups]
+    return {
+        "q": query,
+        "k": [Slice(group * size, (group + 1) * group_size - 2 * size, size) for group in groups],
+        "v": [Slice(group * size, (group + 1) * group_size - size, size) for group in groups],
+    }
 
 
 def _replicated(name: str, parameter: str, shape: tuple[int, ...]) -> ShardSpec:

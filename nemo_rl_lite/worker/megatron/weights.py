@@ -27,7 +27,7 @@ def load_weights(plan: Plan, model: torch.nn.Module, weight_map: list[ShardSpec]
         if plan.model.tied_head and "lm_head.weight" in reader.files:
             shape = (plan.model.vocab_size, plan.model.hidden_size)
             head = reader.read("lm_head.weight", shape)[:1]
-            embedding = reader.read("model.embed_tokens.weight", shape)[:1]
+            embedding = reader.read(plan.model.names.embedding_weight, shape)[:1]
             if not head.equal(embedding):
                 raise UserError(f"config.json in {folder} ties the output head, but the weights hold another one.")
         reader.check_none_is_left_over(all_hf_names(plan))

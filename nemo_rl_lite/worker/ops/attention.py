@@ -5,7 +5,7 @@ log-sum-exps. So a prompt's keys are never copied for each completion. A rank ke
 backward pass, and gathers the others' again there.
 """
 
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -14,10 +14,11 @@ from torch.distributed import ProcessGroup
 
 from nemo_rl_lite.planning.packing import Microbatch, Spans
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.worker.ops.attention_context import AttentionContext, AttentionLayer
+from nemo_rl_lite.worker.ops.attention_context import AttentionContext, AttentionLayer, RecurrentInputs
 from nemo_rl_lite.worker.ops.attention_kernels import CpuFlashKernel, FlashKernel, Kernel, TiledKernel
 from nemo_rl_lite.worker.ops.collectives import all_gather, reduce_scatter
 from nemo_rl_lite.worker.ops.device import to_device, uses_triton
+from nemo_rl_lite.worker.ops.recurrence import CpRecurrence, Recurrence
 from nemo_rl_lite.worker.ops.rope import Rope
 
 
@@ -76,7 +77,7 @@ class SpanAttention:
 
 
 class PackedAttentionContext(AttentionContext):
-    """Attention over one microbatch. `cp_group` is None if the microbatch was not split."""
+    """Attention and recurrence over one microbatch. `cp_group` is None if the microbatch was not split."""
 
     def __init__(self, batch: Microbatch, rope: Rope, plan: Plan, cp_group: ProcessGroup | None) -> None:
         device = rope.frequencies.device
@@ -90,6 +91,20 @@ class PackedAttentionContext(AttentionContext):
         # Transformer Engine's attention is the fastest, but gives no log-sum-exp to merge by.
         has_cudnn = plan.transformer_engine and plan.kernels.cudnn_attention
         self.uses_cudnn = has_cudnn and batch.prefix_spans is None and self.cp_group is None
+        self._plan = plan
+        self._scans = batch.scans
+
+    @cached_property
+    def _recurrence(self) -> Recurrence | CpRecurrence:
+        plan = self._plan
+        assert plan.model.recurrent
+        shape = plan.model.recurrent.shard(plan.layout.tp)
+        if self.cp_group:
+            return CpRecurrence(self._scans, shape, plan, self.cp_group)
+        return Recurrence(self._scans, shape, plan)
+
+    def recur(self, inputs: RecurrentInputs) -> Tensor:
+        return self._recurrence.outputs(inputs)
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query = self.rotate(query)

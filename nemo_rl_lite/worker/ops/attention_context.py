@@ -1,6 +1,7 @@
 """What a model's layers are told about one forward pass, and what they call to attend."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
@@ -11,7 +12,7 @@ class AttentionLayer(Protocol):
 
     @property
     def index(self) -> int:
-        """The layer's place among those of this pipeline stage, and so in the KV cache."""
+        """The layer's place among the attention layers of this pipeline stage, and so in the KV cache."""
 
     @property
     def is_mla(self) -> bool: ...
@@ -24,8 +25,27 @@ class AttentionLayer(Protocol):
         """gpt-oss's attention sinks: one logit for each head."""
 
 
+@dataclass(frozen=True)
+class RecurrentInputs:
+    """One recurrent layer's inputs and weights, for this TP rank's heads. `Recurrent` explains the terms."""
+
+    index: int
+    """The layer's place among the recurrent layers of this pipeline stage, and so in the state cache."""
+    qkv: Tensor
+    """[tokens, channels], before the convolution."""
+    log_decay: Tensor
+    """[tokens, heads] in float32: the logarithm of the share of the state that a token keeps."""
+    beta: Tensor
+    """[tokens, heads] in float32: how strongly a token writes."""
+    conv_weight: Tensor
+    """[channels, width]."""
+    conv_bias: Tensor | None
+    skip: Tensor | None
+    """[heads]: Mamba's D, by which a token's value is added to its output."""
+
+
 class AttentionContext:
-    """Does the attention of every layer in one forward pass, and holds what the MoE routers read and write.
+    """Does every layer's attention or recurrence in one forward pass, and holds what the MoE routers read and write.
 
     It is an argument and never a global, because recompute runs attention again in the backward pass.
     """
@@ -52,8 +72,14 @@ class AttentionContext:
         """Returns a layer's attention output. Tensors are [tokens, heads, head size], before RoPE."""
         raise NotImplementedError
 
-    def attend_fused_qkv(self, layer: AttentionLayer, qkv: Tensor, qk_norms: tuple[Tensor, Tensor] | None) -> Tensor:
-        """Attends from the QKV projection's output, of [tokens, KV heads, their query heads + 2, head size].
+    def recur(self, inputs: RecurrentInputs) -> Tensor:
+        """Returns the output of a layer's convolution and recurrence, as [tokens, heads, value size]."""
+        raise NotImplementedError
+
+    def attend_fused_qkv(
+        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, qk_norms: tuple[Tensor, Tensor] | None
+    ) -> Tensor:
+        """Attends from views of the QKV projection's output. `query` is [tokens, KV heads, heads of each, head size].
 
         `qk_norms` are the weights of the queries' and keys' norms, if the model has them.
         """

@@ -1,5 +1,7 @@
 """Collectives over plain `torch.distributed` groups. Each does nothing in a group of one rank."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -29,6 +31,24 @@ def reduce_scatter(tensor: Tensor, group: ProcessGroup) -> Tensor:
     shard = tensor.new_empty(len(tensor) // group.size(), *tensor.shape[1:])
     dist.reduce_scatter_tensor(shard, tensor, group=group)
     return shard
+
+
+def all_to_all(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """Sends the tensor's shards to the ranks in order, and returns those that came. The gradient goes the same way."""
+    return tensor if group.size() == 1 else _AllToAll.apply(tensor, group)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+        ctx.group = group
+        received = tensor.new_empty(tensor.shape)
+        dist.all_to_all_single(received, tensor.contiguous(), group=group)
+        return received
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return all_to_all(gradient, ctx.group), None
 
 
 def local_shard(tensor: Tensor, group: ProcessGroup) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,41 +18,55 @@ class Rope:
     """A model's RoPE frequencies as transformers computes them, and the softmax scale that goes with them."""
 
     def __init__(self, plan: Plan, model_folder: Path) -> None:
-        config = transformers_config(model_folder / "config.json", plan.model.transformers_type)
-        self.mla = plan.model.latent
+        model = plan.model
+        self.mla = model.latent
         self.fused = plan.kernels.fused_layers
-        rope_size = self.mla.rope_size if self.mla else plan.model.head_size
-        rope_type = config.rope_parameters["rope_type"]
-        if rope_type == "default":
-            frequencies = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(0, rope_size, 2) / rope_size)
-            self.attention_factor = 1.0
+        self.size = self.mla.rope_size if self.mla else int(model.head_size * model.rope_share)
+        """How much of a head is turned: with MLA its end, and otherwise its start."""
+        self.frequencies: Tensor = torch.zeros(0, device=plan.device)
+        self.attention_factor = 1.0
+        """YaRN lengthens what it turns by this."""
+        self.softmax_scale: float = model.head_size**-0.5
+        if self.size:
+            config = transformers_config(model_folder / "config.json", model.transformers_type)
+            self._read_settings(config.get_text_config())
+
+    def _read_settings(self, config: Any) -> None:
+        settings = config.rope_parameters
+        if settings["rope_type"] == "default":
+            frequencies = 1 / settings["rope_theta"] ** (torch.arange(0, self.size, 2) / self.size)
         else:
-            frequencies, self.attention_factor = ROPE_INIT_FUNCTIONS[rope_type](config)
-        self.frequencies: Tensor = frequencies.to(plan.device)
-        self.softmax_scale: float = self.attention_factor**2 * rope_size**-0.5  # YaRN lengthens queries and keys
-        if self.mla:
-            scaling = config.rope_parameters if rope_type != "default" else {}
-            mscale = 1 + 0.1 * (scaling.get("mscale_all_dim") or 0) * math.log(max(1, scaling.get("factor", 1)))
-            self.softmax_scale = mscale**2 * plan.model.head_size**-0.5
+            frequencies, self.attention_factor = ROPE_INIT_FUNCTIONS[settings["rope_type"]](config)
+            if self.mla:
+                mscale = 1 + 0.1 * (settings.get("mscale_all_dim") or 0) * math.log(max(1, settings.get("factor", 1)))
+                self.softmax_scale *= mscale**2
+        self.frequencies = frequencies.to(self.frequencies.device)
 
     def at(self, positions: Tensor) -> Callable[[Tensor], Tensor]:
-        """Returns a function that rotates tensors of [tokens, heads, head size]. MLA rotates only a head's end."""
+        """Returns a function that rotates tensors of [tokens, heads, head size], and gives contiguous ones."""
+        if not self.size:
+            return lambda x: x.contiguous()
         rotate = self._whole_heads(positions)
         mla = self.mla
-        if not mla:
-            return rotate
+
+        def rotate_the_start(x: Tensor) -> Tensor:
+            if x.shape[-1] == self.size:
+                return rotate(x)
+            rope, nope = x.tensor_split([self.size], -1)
+            return torch.cat([rotate(rope), nope], -1)
 
         def rotate_the_end(x: Tensor) -> Tensor:
-            nope, rope = x.tensor_split([-mla.rope_size], -1)
+            assert mla
+            nope, rope = x.tensor_split([-self.size], -1)
             rope = rope.unflatten(-1, (-1, 2)).mT.flatten(-2) if mla.interleaved else rope.contiguous()
-            return torch.cat([nope, rotate(rope) * self.attention_factor], -1)
+            return torch.cat([nope, rotate(rope)], -1)
 
-        return rotate_the_end
+        return rotate_the_end if mla else rotate_the_start
 
     def _whole_heads(self, positions: Tensor) -> Callable[[Tensor], Tensor]:
         angles = positions[:, None, None] * self.frequencies
-        cos = angles.cos()
-        sin = angles.sin()
+        cos = angles.cos() * self.attention_factor
+        sin = angles.sin() * self.attention_factor
         if self.fused and uses_triton(angles):
             from nemo_rl_lite.worker.ops.layer_kernels import Rotate
 

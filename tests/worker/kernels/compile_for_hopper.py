@@ -10,17 +10,25 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from nemo_rl_lite.models.architecture import Experts, Latent
-from nemo_rl_lite.worker.generation import paged_attention_kernels, token_sampling_kernels
+from nemo_rl_lite.models.architecture import Experts, Latent, Recurrent
+from nemo_rl_lite.worker.generation import paged_attention_kernels, recurrent_kernels, token_sampling_kernels
 from nemo_rl_lite.worker.generation.decode_state import QueryTile
 from nemo_rl_lite.worker.generation.token_sampling import INCREMENT, MIX_1, MIX_2
 from nemo_rl_lite.worker.ops import expert_kernels, layer_kernels, logits_kernels
+from nemo_rl_lite.worker.ops.attention_context import RecurrentInputs
 from nemo_rl_lite.worker.ops.expert_pairs import ExpertMatrices
 from nemo_rl_lite.worker.ops.logits import Logits
 
 HOPPER = GPUTarget("cuda", 90, 32)
 SHARED_MEMORY = 227 * 1024
-KERNEL_MODULES = [token_sampling_kernels, expert_kernels, paged_attention_kernels, layer_kernels, logits_kernels]
+KERNEL_MODULES = [
+    token_sampling_kernels,
+    expert_kernels,
+    paged_attention_kernels,
+    recurrent_kernels,
+    layer_kernels,
+    logits_kernels,
+]
 
 
 def compile_all():
@@ -31,7 +39,7 @@ def compile_all():
         compiled.add(kernel.__name__)
 
     with patch.object(JITFunction, "run", launch):
-        for launch_some in (launch_head, launch_attention, launch_layers, launch_experts):
+        for launch_some in (launch_head, launch_attention, launch_layers, launch_experts, launch_recurrence):
             launch_some(torch.bfloat16)
     source = "".join(inspect.getsource(module) for module in KERNEL_MODULES)
     assert compiled == set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
@@ -76,8 +84,11 @@ def launch_attention(dtype):
     state = torch.zeros(8, 2, dtype=torch.int64)
     step = kernels.DecodeStep(weights, state, 65536, state, torch.zeros(2, 300, dtype=torch.int32))
     qkv = torch.zeros(2, 2, 8, 128, dtype=dtype)
-    q = kernels.append(step, 3, qkv[:, :, :-2], qkv[:, :, -2], qkv[:, :, -1], floats, (weights, weights), 1e-6)
+    q = kernels.append(step, 3, qkv[:, :, :-2], qkv[:, :, -2], qkv[:, :, -1], floats, 1.0, (weights, weights), 1e-6)
     kernels.attend(step, 3, q, QueryTile(6, 128), 0.1, window=128, sinks=weights)
+    wide = torch.zeros(2, 2, 10, 256, dtype=dtype)  # Qwen3.5's
+    q = kernels.append(step, 3, wide[:, :, :-2], wide[:, :, -2], wide[:, :, -1], floats[:0], 1.0)
+    kernels.attend(step, 3, q, QueryTile(8, 128), 0.1)
     q = torch.zeros(2, 16, 576, dtype=dtype)
     q = kernels.append_latent(step, 3, q, q, floats, Latent(None, 512, 64, 128, True), 1.0)
     kernels.attend(step, 3, q, QueryTile(16, 32), 0.1, value_size=512)
@@ -89,6 +100,17 @@ def launch_layers(dtype):
     layer_kernels.SwiGLU.apply(layer_kernels.Rotate.apply(x, floats, floats), 7.0, 1.702).sum().backward()
     layer_kernels.merge_attention(x, floats, x, floats, torch.arange(2))
     layer_kernels.index_add(x, x, torch.arange(2))
+
+
+def launch_recurrence(dtype):
+    floats = torch.zeros(2, 32)
+    integers = torch.zeros(10, 2, dtype=torch.int64)
+    for kind, value_size in (("mamba", 80), ("delta", 128)):
+        shape = Recurrent((0,), kind, 32, 8, 128, value_size, 4)
+        x = torch.zeros(2, shape.conv_channels, dtype=dtype)
+        bias, skip = (x, floats) if kind == "mamba" else (None, None)
+        inputs = RecurrentInputs(3, x, floats, floats, x, bias, skip)
+        recurrent_kernels.step(inputs, shape, floats, integers, 64, integers)
 
 
 def launch_experts(dtype):

@@ -20,6 +20,7 @@ from nemo_rl_lite.worker.ops.logits import Logits, find_min_logit
 from nemo_rl_lite.worker.worker import Worker
 from tests.tiny import VOCAB, random_samples
 from tests.worker.direct import sample_on, train_on
+from tests.worker.generation.gpu_plan import BurstPlan
 from tests.worker.sampling import logprobs_of, make_requests, next_turn, tokens_of
 
 
@@ -83,6 +84,20 @@ def check_worker(plan, rendezvous):
     check_sampling(worker)
 
 
+def check_frozen_states(plan, rendezvous):
+    """In a burst, the kernels leave the state of a sequence that has ended as PyTorch does."""
+    with patch("os.sched_getaffinity", return_value={0}):
+        worker = Worker(BurstPlan(**vars(plan)), 0, rendezvous, Path(plan.model_name))
+    requests = make_requests(prompt_lengths=(5,), group_size=3, new_tokens=3)
+
+    def states():
+        with patch.object(BurstPlan, "padded_decode_rows", lambda _, rows: rows + 1):
+            sample_on(worker, requests)
+        return worker.sampler.runner.states.data[:, :4].clone()
+
+    assert_same_as_pytorch(states)
+
+
 def check_training(worker):
     samples = random_samples(lone=(3,), groups=((4, (3, 1)),))
 
@@ -105,8 +120,11 @@ def check_sampling(worker):
     with with_pytorch():
         requests = next_turn(requests, sample_on(worker, requests))
         after_first_turn = copy.deepcopy(worker.sampler.scheduler)
+        caches = [memory.data.clone() for memory in worker.sampler.runner.caches]
         expected = sample_on(worker, requests, continues=True)
     worker.sampler.scheduler = after_first_turn
+    for memory, earlier in zip(worker.sampler.runner.caches, caches, strict=True):
+        memory.data.copy_(earlier)
     completions = sample_on(worker, requests, continues=True)
     assert tokens_of(completions) == tokens_of(expected)
     np.testing.assert_allclose(logprobs_of(completions), logprobs_of(expected), atol=1e-5)
