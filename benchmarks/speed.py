@@ -37,7 +37,7 @@ class Peer:
 
 
 def peers_of(name: str) -> list[Peer]:
-    if name == "cpu":
+    if not WORKLOADS[name].on_gpu:
         return [Peer("TRL", "trl", "step", NO_GPU), Peer("TRL, tuned malloc", "trl", "step", NO_GPU | TUNED_MALLOC)]
     peers = []
     if WORKLOADS[name].trains:
@@ -117,7 +117,7 @@ def parse_args() -> argparse.Namespace:
 def main() -> None:
     args = parse_args()
     name = args.workload
-    on_gpu = name != "cpu"
+    on_gpu = WORKLOADS[name].on_gpu
     workload = replace(WORKLOADS[name], prompts=WORKLOADS[name].prompts * args.times)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

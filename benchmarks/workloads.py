@@ -7,7 +7,7 @@ import argparse
 import json
 import random
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,40 @@ MODEL_CONFIGS: dict[str, dict[str, Any]] = {
         "num_attention_heads": 9,
         "num_key_value_heads": 3,
         "intermediate_size": 1536,
+        "tie_word_embeddings": True,
+    },
+    "hybrid-135m": {  # Qwen3.5-0.8B's proportions, at SmolLM2's size and with its vocabulary
+        "model_type": "qwen3_5_text",
+        "vocab_size": 49152,
+        "num_hidden_layers": 20,
+        "hidden_size": 512,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "intermediate_size": 1792,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 8,
+        "tie_word_embeddings": True,
+    },
+    "mamba-135m": {  # Nemotron-Nano-v2's proportions
+        "model_type": "nemotron_h",
+        "vocab_size": 49152,
+        "hybrid_override_pattern": "M-M-M-M*-" * 4 + "M-M-M-M-",
+        "hidden_size": 512,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "intermediate_size": 2048,
+        "mamba_num_heads": 16,
+        "n_groups": 1,
+    },
+    "qwen3.5-2b": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "num_hidden_layers": 24,
+        "hidden_size": 2048,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "intermediate_size": 6144,
+        "linear_num_value_heads": 16,
         "tie_word_embeddings": True,
     },
     "qwen2.5-1.5b": {
@@ -86,6 +120,7 @@ class Workload:
     """The largest microbatch that fits in TRL."""
     trains: bool = True
     """False for a model that one GPU can sample from but not train."""
+    on_gpu: bool = True
 
     @property
     def is_sft(self) -> bool:
@@ -163,8 +198,12 @@ WORKLOADS = {
         group_size=8,
         max_new_tokens=16,
         peer_microbatch=32,
+        on_gpu=False,
     ),
 }
+WORKLOADS["hybrid"] = replace(WORKLOADS["math"], model="qwen3.5-2b", peer_microbatch=8)
+WORKLOADS["cpu-hybrid"] = replace(WORKLOADS["cpu"], model="hybrid-135m", peer_microbatch=8)
+WORKLOADS["cpu-mamba"] = replace(WORKLOADS["cpu"], model="mamba-135m", peer_microbatch=8)
 
 
 def random_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -209,8 +248,8 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("folder", type=Path)
     args = parser.parse_args()
-    device = "cpu" if args.workload == "cpu" else "cuda"
-    save_model(WORKLOADS[args.workload], args.folder, device)
+    workload = WORKLOADS[args.workload]
+    save_model(workload, args.folder, "cuda" if workload.on_gpu else "cpu")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
 import gc
 import os
+import sys
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 
@@ -29,6 +32,16 @@ def shared_cache(tmp_path_factory):
 
     os.environ["HF_HOME"] = constants.HF_HOME  # models stay where they are
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plain_oracles():
+    """Where flash-linear-attention is installed, transformers would call its GPU kernels on CPU too."""
+    if find_spec("fla"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "fla", None)
+            for family in ("qwen3_5", "qwen3_5_moe", "qwen3_next"):
+                import_module(f"transformers.models.{family}.modeling_{family}")
 
 
 @pytest.fixture(scope="session")

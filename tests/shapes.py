@@ -19,7 +19,20 @@ def config(family, sizes, length, **more):
 
 
 QWEN3_MOE = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
+QWEN3_5 = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32}
+QWEN3_5_EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+QWEN3_5_EXPERTS |= {"shared_expert_intermediate_size": 512}
+NANO_V2 = {"hybrid_override_pattern": "M-M-M-M*-" * 6 + "M-M-M-M-", "mamba_num_heads": 128, "mamba_head_dim": 80}
 SHAPES = {
+    "nvidia/NVIDIA-Nemotron-Nano-12B-v2": config("nemotron_h", (131072, 5120, 20480, 62, 40, 8), 131072, **NANO_V2),
+    "Qwen/Qwen3.5-9B-Base": {
+        "model_type": "qwen3_5",
+        "text_config": config("qwen3_5_text", (248320, 4096, 12288, 32, 16, 4), 262144, **QWEN3_5),
+    },
+    "Qwen/Qwen3.5-35B-A3B-Base": {
+        "model_type": "qwen3_5_moe",
+        "text_config": config("qwen3_5_moe_text", (248320, 2048, 0, 40, 16, 2), 262144, **QWEN3_5, **QWEN3_5_EXPERTS),
+    },
     "HuggingFaceTB/SmolLM2-135M-Instruct": config(
         "llama", (49152, 576, 1536, 30, 9, 3), 8192, tie_word_embeddings=True
     ),

@@ -118,6 +118,11 @@ class TensorNames:
     """The prefixes of tensors that are not trained, and that an export copies from the starting model."""
 
     @property
+    def is_wrapped(self) -> bool:
+        """Whether the language model is a part of a larger one."""
+        return self.prefix.count(".") > 1
+
+    @property
     def embedding_weight(self) -> str:
         return f"{self.prefix}{self.embedding}.weight"
 

@@ -93,18 +93,12 @@ def write_adapters(
 ) -> None:
     """Writes `adapter/` as `peft` loads it."""
     lora_rank = min(len(tensor) for name, tensor in adapters.items() if "lora_A" in name)
-    targets: dict[str, object] = {}
-    if model.experts and not model.gated_mlp:  # peft stacks other experts' adapters itself, and skips these
+    # peft stacks the adapters of separately stored experts itself, but only if they have a gate.
+    if model.experts and (model.experts.stacked or not model.gated_mlp):
         adapters = _with_stacked_experts(adapters, model)
-        targets = {"target_parameters": ["experts.up_proj", "experts.down_proj"]}
-    elif model.experts and model.experts.stacked:
-        adapters = _with_stacked_experts(adapters, model)
-        targets = {
-            "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
-            "rank_pattern": {"gate_up_proj": 2 * lora_rank},
-            "alpha_pattern": {"gate_up_proj": 2 * alpha},
-        }
-    modules = {name.split(".")[-3] for name in adapters} - {"experts", "base_layer"}
+    targets = _peft_targets(model, adapters)
+    if "target_parameters" in targets and model.gated_mlp:
+        targets |= {"rank_pattern": {"gate_up_proj": 2 * lora_rank}, "alpha_pattern": {"gate_up_proj": 2 * alpha}}
     (folder / "adapter").mkdir()
     file = folder / "adapter/adapter_model.safetensors"
     try:
@@ -120,10 +114,25 @@ def write_adapters(
         "revision": revision,
         "r": lora_rank,
         "lora_alpha": alpha,
-        "target_modules": sorted(modules),
         **targets,
     }
     (folder / "adapter/adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+def _peft_targets(model: Architecture, adapters: Iterable[str]) -> dict[str, object]:
+    """Returns the modules that have adapters, and the stacked experts' parameters that do."""
+    modules = {weight.removesuffix(".weight") for weight in map(adapted_weight, adapters) if weight}
+    stacks = {module for module in modules if module.endswith(".experts")}
+    modules -= stacks | {f"{stack}.base_layer" for stack in stacks}
+    projections = ["gate_up_proj" if model.gated_mlp else "up_proj", "down_proj"]
+    # Inside a wrapper, whole names make peft refuse the bare language model, where it would load no adapter.
+    if not model.names.is_wrapped:
+        modules = {module.rpartition(".")[2] for module in modules}
+        stacks = {stack.rpartition(".")[2] for stack in stacks}
+    targets: dict[str, object] = {"target_modules": sorted(modules)}
+    if stacks:
+        targets["target_parameters"] = [f"{stack}.{name}" for stack in sorted(stacks) for name in projections]
+    return targets
 
 
 def _with_stacked_experts(adapters: Mapping[str, Tensor], model: Architecture) -> dict[str, Tensor]:

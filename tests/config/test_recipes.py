@@ -25,11 +25,14 @@ DIVISORS = {
     "grpo-gpt-oss-20b-8n4g": 2,
     "grpo-gpt-oss-20b-8n8g": 4,
     "grpo-llama3.1-8b": 2,
+    "grpo-nano-v2-12b-1n8g": 8,
     "grpo-qwen2.5-1.5b": 1,
     "grpo-qwen3-235b-16n8g": 8,
     "grpo-qwen3-30b-4n8g": 64,
     "grpo-qwen3-8b": 2,
     "grpo-qwen3-8b-32k": 16,
+    "grpo-qwen3.5-9b-1n8g": 4,
+    "grpo-qwen3.5-35b-2n8g": 8,
     "quickstart": 1,
     "sft-llama3.1-8b": 2,
     "sft-qwen2.5-1.5b": 1,
@@ -117,6 +120,8 @@ def process_group(size, rank):
         ("grpo-gpt-oss-20b-8n8g", 20.9, 4096, Layout(tp=4, cp=1, dp=16, sp=True, pp=1, ep=8)),
         ("grpo-qwen3-235b-16n8g", 235, 8192, Layout(tp=2, cp=2, dp=4, sp=True, pp=8, ep=16)),
         ("grpo-qwen3-30b-4n8g", 30.5, 40960, Layout(tp=4, cp=8, dp=1, sp=True, pp=1, ep=8)),
+        ("grpo-nano-v2-12b-1n8g", 12.3, 512, Layout(tp=8, cp=1, dp=1, sp=True)),
+        ("grpo-qwen3.5-35b-2n8g", 34.66, 4096, Layout(tp=2, cp=2, dp=4, sp=True, ep=16)),
     ],
 )
 def test_the_layouts_that_broke_in_nemo_rl_fill_their_nodes_with_megatron_s_groups(

@@ -15,6 +15,10 @@ from tests.tiny import random_samples, save_tiny_model
 from tests.worker.probes import NLL
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "vocab_size": 8192}
+RECURRENT = {
+    "qwen3_5": {"linear_num_value_heads": 8, "linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "nemotron_h": {"mamba_num_heads": 16, "n_groups": 2, "mamba_head_dim": 32, "ssm_state_size": 64},
+}
 
 
 def start_counting(worker):
@@ -62,11 +66,15 @@ def measured(policy, work):
         ("qwen3", {"tp": 2, "sp": True}, 4),
         ("qwen2", {"cp": 2, "recompute": True}, 4),
         ("qwen3_moe", {"pp": 2, "ep": 2}, 4),
+        ("qwen3_5", {}, 4),
+        ("nemotron_h", {}, 4),
     ],
     ids=str,
 )
 def test_the_estimate_is_within_15_percent(tmp_path, name, layout, prompts):
-    model = save_tiny_model(name, tmp_path, **SHAPE, num_hidden_layers=4, moe_intermediate_size=384)
+    model = save_tiny_model(
+        name, tmp_path, **SHAPE, **RECURRENT.get(name, {"num_hidden_layers": 4}), moe_intermediate_size=384
+    )
     plan = plan_for(model, GRPO, {"grpo.num_prompts_per_step": prompts}, layout, length=257, budget=1024)
     requests = [Request(at // 4, np.arange(251), 6, at) for at in range(4 * prompts)]
     samples = random_samples(lone=[257] * max(16, prompts), groups=())

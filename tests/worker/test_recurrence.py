@@ -1,11 +1,13 @@
 """The packed, chunked recurrence against its definition."""
 
+import os
+import sys
 from importlib.util import find_spec
 
 import pytest
 
 from nemo_rl_lite.models.architecture import Recurrent
-from tests.worker.direct import in_a_fork
+from tests.jobs import ROOT, finished
 from tests.worker.recurrence_oracle import assert_recurrence_is_as_defined, random_case
 
 
@@ -19,6 +21,7 @@ def test_no_state_leaks_between_rows_or_moves_with_padding_and_completions_conti
 @pytest.mark.exhaustive
 @pytest.mark.skipif(not find_spec("fla"), reason="The extra `hybrid` is not installed.")
 @pytest.mark.parametrize("kind", ["mamba", "delta"])
-@pytest.mark.parametrize("by_channel", [False, True], ids=["a decay for each head", "as on Hopper"])
-def test_flash_linear_attention_computes_the_same_in_tritons_interpreter(kind, by_channel):
-    in_a_fork("tests.worker.kernels.interpret_fla:check", kind, by_channel, TRITON_INTERPRET="1")
+@pytest.mark.parametrize("decay", ["head", "channel"])
+def test_flash_linear_attention_computes_the_same_in_tritons_interpreter(kind, decay):
+    command = [sys.executable, "-m", "tests.worker.kernels.interpret_fla", kind, decay]
+    finished(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"})

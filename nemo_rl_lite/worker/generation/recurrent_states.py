@@ -22,7 +22,7 @@ class PrefillRecurrence:
         self.states = states
         self.slots = to_device(slots, states.plan.device)
         self.continues = continues
-        self.recurrence = Recurrence(batch.scans, states.recurrent, states.plan)
+        self.recurrence = Recurrence(batch.scans, states.recurrent, states.plan, trains=False)
 
     def outputs(self, inputs: RecurrentInputs) -> Tensor:
         if not len(self.slots):

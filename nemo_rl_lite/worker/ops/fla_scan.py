@@ -26,8 +26,10 @@ Its kernels with a decay for each of a key's channels are not affected, and comp
 class FlaScan:
     """The `Scan` for a GPU."""
 
-    def __init__(self, lengths: np.ndarray, shape: Recurrent, device: str) -> None:
+    def __init__(self, lengths: np.ndarray, shape: Recurrent, device: str, trains: bool) -> None:
+        """All of the trainer's passes take the same kernels, so that recompute and old log-probs round alike."""
         self.shape = shape
+        self.by_channel = BACKWARD_IS_MISCOMPILED and trains
         bounds = np.r_[0, lengths.cumsum()]
         # With its copy on the host, the library does not wait for the GPU.
         self._bounds = {"cu_seqlens": to_device(bounds, device), "cu_seqlens_cpu": torch.from_numpy(bounds)}
@@ -48,15 +50,14 @@ class FlaScan:
     ) -> tuple[Tensor, Tensor | None]:
         shape = self.shape
         options: dict[str, Any] = {"initial_state": initial, "output_final_state": needs_state, **self._bounds}
-        by_channel = BACKWARD_IS_MISCOMPILED and torch.is_grad_enabled()
-        if by_channel:
+        if self.by_channel:
             log_decay = log_decay[..., None].expand(-1, -1, shape.key_size)
         if shape.kind == "delta":
-            kernel = chunk_kda if by_channel else chunk_gated_delta_rule
+            kernel = chunk_kda if self.by_channel else chunk_gated_delta_rule
             inputs = [query, key, value, log_decay, beta]
             options["use_qk_l2norm_in_kernel"] = True
         else:
-            kernel = chunk_gla if by_channel else chunk_simple_gla
+            kernel = chunk_gla if self.by_channel else chunk_simple_gla
             heads_per_key = shape.heads // shape.key_heads
             written = (value * beta[..., None]).to(value.dtype)
             inputs = [_repeated(query, heads_per_key), _repeated(key, heads_per_key), written, log_decay]

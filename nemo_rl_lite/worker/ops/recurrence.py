@@ -35,13 +35,13 @@ class State(NamedTuple):
 class Recurrence:
     """Runs any recurrent layer of a rank over the segments of one microbatch."""
 
-    def __init__(self, scans: Scans, shape: Recurrent, plan: Plan) -> None:
+    def __init__(self, scans: Scans, shape: Recurrent, plan: Plan, trains: bool = True) -> None:
         self.shape = shape
         has_parent = scans.parents >= 0
-        self._roots = _Pass(scans, ~has_parent, shape, plan)
+        self._roots = _Pass(scans, ~has_parent, shape, plan, trains)
         self._completions = None
         if has_parent.any():
-            self._completions = _Pass(scans, has_parent, shape, plan)
+            self._completions = _Pass(scans, has_parent, shape, plan, trains)
             place_among_roots = np.cumsum(~has_parent) - 1
             self._parents = to_device(place_among_roots[scans.parents[has_parent]], plan.device)
 
@@ -73,7 +73,7 @@ class _Pass:
     The convolution runs over them as one sequence of rows, in which each is led by the inputs that came before it.
     """
 
-    def __init__(self, scans: Scans, is_chosen: np.ndarray, shape: Recurrent, plan: Plan) -> None:
+    def __init__(self, scans: Scans, is_chosen: np.ndarray, shape: Recurrent, plan: Plan, trains: bool) -> None:
         self.shape = shape
         lengths = scans.lengths[is_chosen]
         history = np.full(len(lengths), shape.conv_width - 1)
@@ -92,7 +92,7 @@ class _Pass:
         if plan.uses_fla:
             from nemo_rl_lite.worker.ops.fla_scan import FlaScan
 
-            self._scan = FlaScan(lengths, shape, plan.device)
+            self._scan = FlaScan(lengths, shape, plan.device, trains)
         else:
             self._scan = ChunkedScan(lengths, shape, plan.device)
 

@@ -1,0 +1,16 @@
+# @package _global_
+# GRPO on Qwen3.5-35B-A3B's language model. Needs 2 nodes of 8 GPUs of 80 GB.
+defaults:
+  - override /model: qwen3.5-35b-a3b
+  - override /data: openr1-math
+cluster: {device: cuda, num_nodes: 2, gpus_per_node: 8}
+policy:
+  max_total_sequence_length: 4096
+  megatron_cfg:
+    tensor_model_parallel_size: 2
+    sequence_parallel: true
+    context_parallel_size: 2
+    expert_model_parallel_size: 16
+    activation_checkpointing: true
+    optimizer: {lr: 1.0e-6}
+grpo: {num_prompts_per_step: 32, num_generations_per_prompt: 16}
