@@ -202,7 +202,7 @@ WORKLOADS = {
     ),
 }
 WORKLOADS["hybrid"] = replace(WORKLOADS["math"], model="qwen3.5-2b", peer_microbatch=8)
-WORKLOADS["cpu-hybrid"] = replace(WORKLOADS["cpu"], model="hybrid-135m", peer_microbatch=8)
+WORKLOADS["cpu-hybrid"] = replace(WORKLOADS["cpu"], model="hybrid-135m")
 WORKLOADS["cpu-mamba"] = replace(WORKLOADS["cpu"], model="mamba-135m", peer_microbatch=8)
 
 
