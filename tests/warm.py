@@ -14,6 +14,7 @@ with warnings.catch_warnings(action="ignore"):
         LlamaConfig,
         MistralConfig,
         Qwen2Config,
+        Qwen3_5Config,
         Qwen3Config,
         Qwen3MoeConfig,
     )

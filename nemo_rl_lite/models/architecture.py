@@ -154,6 +154,8 @@ class Architecture:
     """Attention's output is scaled by a sigmoid, whose inputs follow each head's query in `q_proj`."""
     rope_share: float = 1.0
     """The share of a head, from its start, that RoPE turns."""
+    rope_theta: float | None = None
+    """Set if the config states it and scales nothing. Otherwise the frequencies come from transformers."""
     gated_mlp: bool = True
     """MLPs and experts are SwiGLU. If false, they have a squared ReLU and no gate."""
     sinks: bool = False
@@ -199,6 +201,10 @@ class Architecture:
     def qkv_size(self) -> int:
         """With the output gate, if there is one."""
         return ((2 if self.output_gate else 1) * self.heads + 2 * self.kv_heads) * self.head_size
+
+    @property
+    def rope_needs_transformers(self) -> bool:
+        return self.rope_share > 0 and self.rope_theta is None
 
     @property
     def mlp_matrices(self) -> int:

@@ -66,7 +66,8 @@ class Actor:
         try:
             with _without_garbage_collection(), _hiding_modules(UNUSED_BY_WORKERS):
                 importlib.import_module("nemo_rl_lite.worker.worker")
-                importlib.import_module("transformers.models.auto.modeling_auto")  # reading a config would, later
+                if self.plan.model.rope_needs_transformers:
+                    importlib.import_module("transformers.models.auto.modeling_auto")  # reading a config would, later
         except (OSError, ImportError, RuntimeError) as error:
             if "transformer_engine" not in traceback.format_exc():
                 raise

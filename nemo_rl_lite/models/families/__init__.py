@@ -143,6 +143,7 @@ def _parse_llama_keys(family: Family, config: Config) -> Architecture:
         tied_head=config.get("tie_word_embeddings", False),
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
         max_length=_max_length(config),
+        rope_theta=_plain_rope_theta(config),
         fp8_block=_fp8_block(family, config),
     )
 
@@ -153,6 +154,11 @@ def _rope_settings(config: Config) -> Config:
 
 def _rope_type(rope: Config) -> str:
     return rope.get("rope_type", rope.get("type", "default"))
+
+
+def _plain_rope_theta(config: Config) -> float | None:
+    rope = _rope_settings(config)
+    return rope.get("rope_theta", config.get("rope_theta")) if _rope_type(rope) == "default" else None
 
 
 def _max_length(config: Config) -> int:

@@ -17,7 +17,8 @@ def parse_config(config: Config, model: Architecture) -> Architecture:
         stacked="interleaved",
     )
     model = with_sliding_window(config, model, range(0, model.layers, 2))
-    return replace(model, experts=experts, qkv_bias=True, other_biases=True, sinks=True)
+    # Its config class assumes YaRN where the config names no scaling.
+    return replace(model, experts=experts, qkv_bias=True, other_biases=True, sinks=True, rope_theta=None)
 
 
 FAMILY = Family(

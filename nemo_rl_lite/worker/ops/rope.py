@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from nemo_rl_lite.models.families import transformers_config
 from nemo_rl_lite.planning.plan import Plan
@@ -27,14 +26,21 @@ class Rope:
         self.attention_factor = 1.0
         """YaRN lengthens what it turns by this."""
         self.softmax_scale: float = model.head_size**-0.5
-        if self.size:
+        if model.rope_needs_transformers:
             config = transformers_config(model_folder / "config.json", model.transformers_type)
             self._read_settings(config.get_text_config())
+        elif model.rope_theta:
+            self.frequencies = self._plain_frequencies(model.rope_theta).to(plan.device)
+
+    def _plain_frequencies(self, theta: float) -> Tensor:
+        return 1 / theta ** (torch.arange(0, self.size, 2) / self.size)
 
     def _read_settings(self, config: Any) -> None:
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # which takes a second or two
+
         settings = config.rope_parameters
         if settings["rope_type"] == "default":
-            frequencies = 1 / settings["rope_theta"] ** (torch.arange(0, self.size, 2) / self.size)
+            frequencies = self._plain_frequencies(settings["rope_theta"])
         else:
             frequencies, self.attention_factor = ROPE_INIT_FUNCTIONS[settings["rope_type"]](config)
             if self.mla:
