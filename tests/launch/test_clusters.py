@@ -76,9 +76,11 @@ def test_cp_2_across_nodes_is_signalled_requeues_and_ends_equal_to_one_unbroken_
     wait_until(lambda: len(job.lines()) == 2 or "Traceback" in (log.read_text() if log.exists() else ""))
     assert "is queued or running" in login(*job.command(ON_SLURM, HELD), status=2)
     login("scancel", "--batch", "--signal=USR1", number)
-    wait_until((job.folder / "STOP").exists, 10)
+    stop_file = job.folder / "STOP"
+    request = wait_until(lambda: stop_file.exists() and stop_file.read_text(), 10)
     hold.unlink()
     assert "Restarts=1" in wait_for_state(login, number, "PENDING"), log.read_text()
+    stop_file.write_text(request)  # as when the signal of the requeue comes while the script ends
     # Slurm refuses a start within the second in which it revoked the first run's credential.
     login("scontrol", "update", f"job={number}", "StartTime=now+2")
     assert "ExitCode=0:0" in wait_for_state(login, number, "COMPLETED"), log.read_text()

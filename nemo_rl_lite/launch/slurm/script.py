@@ -21,8 +21,10 @@ BODY = """
 # The nodes meet in a folder, and the others leave when it is gone.
 meeting=$output/slurm/meeting.$SLURM_JOB_ID.${{SLURM_RESTART_COUNT:-0}}.$$
 mkdir -m 700 "$meeting" || exit 1
+# A run that was killed or requeued may have left its own request to stop, which is not meant for this one.
+grep -qsx signalled "$output/{stop}" && rm -f "$output/{stop}"
 trap 'rm -rf "$meeting" "$output/{stop}"' EXIT
-trap 'touch "$output/{stop}"' USR1 TERM INT
+trap 'echo signalled >"$output/{stop}"' USR1 TERM INT
 export RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
 export HF_HUB_OFFLINE=${{HF_HUB_OFFLINE:-1}} PYTHONUNBUFFERED=1
 unset RAY_ADDRESS
