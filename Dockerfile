@@ -9,7 +9,7 @@ RUN apt-get update \
 
 WORKDIR /opt/nemo_rl_lite
 COPY . .
-RUN UV_NO_CACHE=1 ./run --no-dev --extra cuda --extra tensorboard --extra wandb --extra mlflow nemo-rl-lite --help
+RUN UV_NO_CACHE=1 ./run --no-dev --extra cuda --extra hybrid --extra tensorboard --extra wandb --extra mlflow nemo-rl-lite --help
 
 # CUDA comes with torch. These ask the container's runtime for the host's driver.
 ENV NVIDIA_VISIBLE_DEVICES=all \

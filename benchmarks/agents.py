@@ -1,7 +1,6 @@
 """Multi-turn episodes on CPU: against TRL, while they wait, and with long tool output."""
 
 import argparse
-import inspect
 import json
 import os
 import random
@@ -21,6 +20,7 @@ from benchmarks import agent_tasks, workloads
 from benchmarks.measure import TRAIN, Measured, measure
 from benchmarks.speed import median_seconds, peers_of, print_result
 from nemo_rl_lite.driver.tracking import lines
+from nemo_rl_lite.environments.definition import Definition
 
 PROMPTS = 2
 GROUP_SIZE = 8
@@ -50,11 +50,8 @@ def save_rows(file: Path, rows: Iterable[dict[str, Any]]) -> Path:
 
 def teach_the_task(folder: Path, task: str) -> Path:
     """Returns SmolLM2-135M after SFT on demonstrations, with a chat template whose calls TRL can read."""
-    from transformers.utils import get_json_schema
-
     chooser = random.Random(0)
-    methods = inspect.getmembers(agent_tasks.TOOL_TASKS[task](), inspect.ismethod)
-    tools = [get_json_schema(method) for name, method in methods if name not in ("reset", "get_reward")]
+    tools = Definition(task, f"{agent_tasks.__file__}:{task}", {}).tool_schemas
     conversations = (agent_tasks.directory_demonstration(agent_tasks.directory_row(chooser)) for _ in range(48))
     rows = save_rows(folder / "demonstrations.jsonl", ({"messages": one, "tools": tools} for one in conversations))
     settings = {

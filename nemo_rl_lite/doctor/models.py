@@ -26,6 +26,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3_5_text": {"full_attention_interval": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
     "nemotron_h": {"hybrid_override_pattern": "M*-", "num_hidden_layers": 3, "mamba_num_heads": 8, "n_groups": 2},
 }
+ZERO_CENTERED = ("qwen3_5_text",)
+"""Their norms multiply by 1 plus the weight, except within a recurrent layer."""
 
 
 def save_models(families: list[str], folder: Path) -> None:
@@ -38,7 +40,7 @@ def save_models(families: list[str], folder: Path) -> None:
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config)
         for name, parameter in model.named_parameters():  # large enough that every part shows in the logits
-            is_zero_centered = family == "qwen3_5_text" and "linear_attn" not in name
+            is_zero_centered = family in ZERO_CENTERED and "linear_attn" not in name
             mean = 1.0 if "norm" in name and not is_zero_centered else 0.0
             if name.endswith("A_log"):
                 mean = -3.0  # so that a state lasts for tens of tokens

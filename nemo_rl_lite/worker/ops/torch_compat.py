@@ -1,4 +1,7 @@
-"""Every private name of torch that we use on all devices or on GPUs. `tests/worker/test_compat.py` checks each."""
+"""Every private name of torch that we use.
+
+`test_compat.py` and `test_attention_kernels.py` in `tests/worker` check them.
+"""
 
 import copyreg
 from dataclasses import dataclass
