@@ -100,6 +100,7 @@ def _serve(pipe, plan, rank, rendezvous, model_folder, environment):
     else:
         # A worker that sees one core starts one thread. It is not pinned, so it runs on whichever core is free.
         patch("os.sched_getaffinity", return_value={0}).start()
+        patch("nemo_rl_lite.worker.ops.peak._saturating_size", return_value=128).start()  # or it takes most of a run
     worker = None
     while True:
         function, arguments = cloudpickle.loads(pipe.recv_bytes())

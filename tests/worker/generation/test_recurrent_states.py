@@ -25,11 +25,13 @@ def two_turns(policy, requests, stops):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("nemotron_h", {"pp": 3}),  # of which one stage has no attention, and one no state
+        ("nemotron_h", {}),
         ("nemotron_moe", {"ep": 2}),
         ("qwen3_5", {"tp": 2}),
-        ("qwen3_5_moe", {"tp": 2, "sp": True, "ep": 2}),
+        ("qwen3_5_moe", {}),
         ("qwen3_next", {}),
+        pytest.param("nemotron_h", {"pp": 3}, marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_5_moe", {"tp": 2, "sp": True, "ep": 2}, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )
@@ -53,6 +55,7 @@ def test_the_trainer_agrees_with_bursts_early_stops_a_second_turn_and_preemption
 
 @pytest.mark.parametrize(("family", "layout"), [("qwen3_5", {}), ("nemotron_h", {"pp": 3})], ids=str)
 def test_in_a_graph_a_sequence_that_has_ended_keeps_its_state_for_the_next_turn(models, family, layout):
+    """Of the three stages, one has no attention and one no recurrent layer."""
     requests = make_requests(group_size=5, new_tokens=30)
     with policy_for(BurstPlan(**vars(plan_for(models(family), layout)))) as policy:
         policy.workers.apply(use_fake_graphs)
