@@ -43,17 +43,6 @@ MODEL_CONFIGS: dict[str, dict[str, Any]] = {
         "linear_num_value_heads": 8,
         "tie_word_embeddings": True,
     },
-    "mamba-135m": {  # Nemotron-Nano-v2's proportions
-        "model_type": "nemotron_h",
-        "vocab_size": 49152,
-        "hybrid_override_pattern": "M-M-M-M*-" * 4 + "M-M-M-M-",
-        "hidden_size": 512,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 1,
-        "intermediate_size": 2048,
-        "mamba_num_heads": 16,
-        "n_groups": 1,
-    },
     "qwen3.5-2b": {
         "model_type": "qwen3_5_text",
         "vocab_size": 248320,
@@ -203,7 +192,6 @@ WORKLOADS = {
 }
 WORKLOADS["hybrid"] = replace(WORKLOADS["math"], model="qwen3.5-2b", peer_microbatch=8)
 WORKLOADS["cpu-hybrid"] = replace(WORKLOADS["cpu"], model="hybrid-135m")
-WORKLOADS["cpu-mamba"] = replace(WORKLOADS["cpu"], model="mamba-135m", peer_microbatch=8)
 
 
 def random_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:

@@ -4,6 +4,7 @@ import json
 import re
 import socket
 from functools import cache
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
@@ -160,6 +161,13 @@ def test_a_save_s_host_memory_is_in_the_plan_and_in_the_job_s_request(dry_run, c
     assert int(re.search(r"#SBATCH --mem=(\d+)G", shown)[1]) * 2**30 > sum(host.values())
     dry_run("grpo-qwen3-8b", "cluster=slurm", 'cluster.slurm.sbatch_options=["--mem-per-gpu=99G"]')
     assert "--mem=" not in capsys.readouterr().out
+
+
+def test_a_hybrid_s_plan_counts_its_states_and_says_if_its_kernels_are_missing(dry_run, capsys):
+    plan = dry_run("grpo-nano-v2-12b-1n8g", "policy.generation.recurrent_states=100")
+    assert plan["memory_bytes"]["sampling"]["states"] == pytest.approx(100 * 28 * 128 * 80 * 128 * 4 / 8, rel=0.04)
+    assert ("Install the extra `hybrid`" in capsys.readouterr().out) == (find_spec("fla") is None)
+    assert dry_run("grpo-nano-v2-12b-1n8g")["recurrent_states"] > 32 * 16 + 32
 
 
 def test_help_says_what_each_needs(capsys):

@@ -15,18 +15,21 @@ def decode(sequence, steps):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_every_sequence_finishes_and_no_page_has_two_owners(seed):
+def test_every_sequence_finishes_and_no_page_or_state_has_two_owners(seed):
     random = np.random.default_rng(seed)
     steps = int(random.choice([1, 16]))
     pages = int(random.integers(16, 60))
     prompts = [np.arange(length) for length in random.integers(1, 80, size=5)]
-    scheduler = Scheduler(pages, max_sequences=int(random.integers(1, 12)), table_width=14)
+    states = int(random.integers(2, 12)) if seed % 2 else 0
+    scheduler = Scheduler(pages, max_sequences=int(random.integers(1, 12)), table_width=14, state_slots=states)
     requests = [Request(index % 5, prompts[index % 5], int(random.integers(1, 100)), index) for index in range(20)]
     sequences = scheduler.add(requests)
     owners = [*sequences, *{sequence.prompt for sequence in sequences}]
     while scheduler.schedule(steps) or scheduler.running:
         owned = [page for owner in owners for page in owner.pages]
         assert sorted([SPARE_PAGE, *scheduler.free_pages, *owned]) == list(range(pages))
+        slots = [owner.state_slot for owner in owners if owner.pages and states]
+        assert sorted(scheduler.free_slots + slots) == list(range(states))
         for sequence in scheduler.running:
             assert len(sequence.prompt.pages) == pages_for(len(sequence.prompt.tokens))
             assert len(sequence.pages) >= pages_for(len(sequence.tokens) - 1 + steps)
