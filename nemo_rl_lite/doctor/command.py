@@ -75,12 +75,12 @@ class _Report:
 def _check_machine(report: _Report, scratch: Path, gpus: list[str]) -> dict[str, str]:
     """Makes the models too. Returns each need of a check that is not met, with the reason."""
     has_engine = find_spec("transformer_engine") is not None
-    packages = (*PACKAGES, "transformer-engine") if has_engine else PACKAGES
+    packages = [*PACKAGES, "transformer-engine"] if has_engine else [*PACKAGES]
     unmet_needs = {}
     if not has_engine:
         unmet_needs = dict.fromkeys(("Transformer Engine", "FP8"), "Transformer Engine is not installed.")
     if find_spec("fla"):
-        packages = (*packages, "fla-core")
+        packages.append("fla-core")
     else:
         unmet_needs["flash-linear-attention"] = "The extra `hybrid` is not installed."
     with Processes([{}], scratch / "log") as process:
