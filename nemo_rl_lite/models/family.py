@@ -34,6 +34,10 @@ class Family:
     """For each key, the only value that a config may give it. These extend and override `families.SUPPORTED_VALUES`."""
 
 
+def rope_settings(config: Config) -> Config:
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+
+
 def with_sliding_window(config: Config, model: Architecture, default_layers: range) -> Architecture:
     """Returns the model with the config's window in the layers that `layer_types` names, or in `default_layers`."""
     layers = tuple(default_layers)

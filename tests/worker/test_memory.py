@@ -47,7 +47,7 @@ def test_gradients_and_the_kv_cache_take_turns_in_memory(model):
         [buffer] = worker.backend.optimizer.ddp.buffers
         return {
             "gradients": buffer.grad_data.untyped_storage().nbytes() > 0,
-            "kv_cache": worker.sampler.kv_cache.data.ndim > 1,
+            "kv_cache": worker.sampler.runner.kv_cache.data.ndim > 1,
         }
 
     with policy_for(plan_for(model)) as policy:
@@ -76,6 +76,8 @@ def test_mlas_kv_cache_holds_one_latent_vector_for_each_token(tmp_path, changes)
     requests = make_requests()
     with policy_for(plan_for(model)) as policy:
         completions = policy.sample(requests)
-        assert policy.workers.apply(lambda worker: worker.sampler.kv_cache.data[:, :, 0].shape) == [(5, 1, 1, 10 + 6)]
+        assert policy.workers.apply(lambda worker: worker.sampler.runner.kv_cache.data[:, :, 0].shape) == [
+            (5, 1, 1, 10 + 6)
+        ]
         assert_trainer_agrees(policy, requests, completions)
         assert_hf_gives(load_hf(model), samples, policy.logprobs(samples))

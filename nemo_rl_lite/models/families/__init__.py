@@ -11,7 +11,7 @@ from typing import Any
 
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models.architecture import Architecture, Block
-from nemo_rl_lite.models.family import ANY_VALUE, Config, Family
+from nemo_rl_lite.models.family import ANY_VALUE, Config, Family, rope_settings
 
 MODULES = (
     "llama",
@@ -148,22 +148,18 @@ def _parse_llama_keys(family: Family, config: Config) -> Architecture:
     )
 
 
-def _rope_settings(config: Config) -> Config:
-    return config.get("rope_scaling") or config.get("rope_parameters") or {}
-
-
 def _rope_type(rope: Config) -> str:
     return rope.get("rope_type", rope.get("type", "default"))
 
 
 def _plain_rope_theta(config: Config) -> float | None:
-    rope = _rope_settings(config)
+    rope = rope_settings(config)
     return rope.get("rope_theta", config.get("rope_theta")) if _rope_type(rope) == "default" else None
 
 
 def _max_length(config: Config) -> int:
     stated = config["max_position_embeddings"]
-    rope = _rope_settings(config)
+    rope = rope_settings(config)
     # Qwen's model cards turn YaRN on without raising max_position_embeddings.
     if _rope_type(rope) == "yarn" and rope.get("factor"):
         return max(stated, int(rope["factor"] * rope.get("original_max_position_embeddings", stated)))
@@ -187,7 +183,7 @@ def _fp8_block(family: Family, config: Config) -> tuple[int, int] | None:
 
 
 def _refuse_unsupported(family: Family, config: Config) -> None:
-    rope = _rope_settings(config)
+    rope = rope_settings(config)
     if _rope_type(rope) not in ROPE_TYPES:
         raise UserError(f"The RoPE type {_rope_type(rope)!r} is not supported; {', '.join(ROPE_TYPES)} are.")
     for key, supported in {**SUPPORTED_VALUES, **family.supported_values}.items():

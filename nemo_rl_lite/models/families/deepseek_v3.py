@@ -1,22 +1,28 @@
 """DeepSeek-V3: multi-head latent attention (MLA), shared experts, and routing within the best groups."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from nemo_rl_lite.models.architecture import Architecture, Experts, Latent
 from nemo_rl_lite.models.family import Config, Family
 
 
-def parse_config(config: Config, model: Architecture) -> Architecture:
-    experts = Experts(
-        layers=tuple(range(config["first_k_dense_replace"], model.layers)),
+def parse_experts(config: Config, layers: Iterable[int], shared_size: int) -> Experts:
+    return Experts(
+        layers=tuple(layers),
         count=config["n_routed_experts"],
         top_k=config["num_experts_per_tok"],
         size=config["moe_intermediate_size"],
         normalized=config["norm_topk_prob"],
         scale=config["routed_scaling_factor"],
         groups=(config["n_group"], config["topk_group"]),
-        shared_size=config["n_shared_experts"] * config["moe_intermediate_size"],
+        shared_size=shared_size,
     )
+
+
+def parse_config(config: Config, model: Architecture) -> Architecture:
+    shared_size = config["n_shared_experts"] * config["moe_intermediate_size"]
+    experts = parse_experts(config, range(config["first_k_dense_replace"], model.layers), shared_size)
     latent = Latent(
         query_rank=config["q_lora_rank"],
         rank=config["kv_lora_rank"],

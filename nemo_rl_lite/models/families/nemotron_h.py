@@ -4,7 +4,8 @@ from dataclasses import replace
 from math import inf
 
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.models.architecture import Architecture, Block, Experts, Recurrent, TensorNames
+from nemo_rl_lite.models.architecture import Architecture, Block, Recurrent, TensorNames
+from nemo_rl_lite.models.families import deepseek_v3
 from nemo_rl_lite.models.family import ANY_VALUE, Config, Family
 
 BLOCKS = {
@@ -55,16 +56,8 @@ def parse_config(config: Config, model: Architecture) -> Architecture:
         conv_width=config["conv_kernel"],
         conv_bias=config["use_conv_bias"],
     )
-    experts = Experts(
-        layers=tuple(model.layers_with(Block.EXPERTS)),
-        count=config["n_routed_experts"],
-        top_k=config["num_experts_per_tok"],
-        size=config["moe_intermediate_size"],
-        normalized=config["norm_topk_prob"],
-        scale=config["routed_scaling_factor"],
-        groups=(config["n_group"], config["topk_group"]),
-        shared_size=config["moe_shared_expert_intermediate_size"],
-    )
+    shared_size = config["moe_shared_expert_intermediate_size"]
+    experts = deepseek_v3.parse_experts(config, model.layers_with(Block.EXPERTS), shared_size)
     return replace(
         model, recurrent=recurrent if recurrent.layers else None, experts=experts if experts.layers else None
     )

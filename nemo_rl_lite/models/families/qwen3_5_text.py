@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models.architecture import Architecture, Recurrent, TensorNames
-from nemo_rl_lite.models.family import ANY_VALUE, Config, Family
+from nemo_rl_lite.models.family import ANY_VALUE, Config, Family, rope_settings
 
 IS_RECURRENT = {"linear_attention": True, "full_attention": False}
 
@@ -19,14 +19,13 @@ def parse_config(config: Config, model: Architecture) -> Architecture:
         value_size=config["linear_value_head_dim"],
         conv_width=config["linear_conv_kernel_dim"],
     )
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     return replace(
         model,
         recurrent=recurrent if recurrent.layers else None,
         qk_norm=True,
         zero_centered_norms=True,
         output_gate=True,
-        rope_share={**config, **rope}["partial_rotary_factor"],
+        rope_share={**config, **rope_settings(config)}["partial_rotary_factor"],
         names=TensorNames(other_prefix="model.language_model."),
         stores_mtp_layer=True,
     )

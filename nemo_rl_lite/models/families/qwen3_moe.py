@@ -6,11 +6,15 @@ from nemo_rl_lite.models.architecture import Architecture, Experts
 from nemo_rl_lite.models.family import Config, Family, with_sliding_window
 
 
-def parse_config(config: Config, model: Architecture) -> Architecture:
+def sparse_layers(config: Config, model: Architecture) -> tuple[int, ...]:
     step = config["decoder_sparse_step"]
     dense_layers = config.get("mlp_only_layers") or ()
+    return tuple(layer for layer in range(step - 1, model.layers, step) if layer not in dense_layers)
+
+
+def parse_config(config: Config, model: Architecture) -> Architecture:
     experts = Experts(
-        layers=tuple(layer for layer in range(step - 1, model.layers, step) if layer not in dense_layers),
+        layers=sparse_layers(config, model),
         count=config.get("num_local_experts") or config["num_experts"],
         top_k=config["num_experts_per_tok"],
         size=config["moe_intermediate_size"],

@@ -3,17 +3,15 @@
 from dataclasses import replace
 
 from nemo_rl_lite.models.architecture import Architecture, TensorNames
-from nemo_rl_lite.models.families import qwen3_5_moe_text, qwen3_5_text
+from nemo_rl_lite.models.families import qwen3_5_moe_text, qwen3_5_text, qwen3_moe
 from nemo_rl_lite.models.family import Config
 
 
 def parse_config(config: Config, model: Architecture) -> Architecture:
     model = qwen3_5_text.parse_config(config, model)
-    step = config["decoder_sparse_step"]
-    dense_layers = config.get("mlp_only_layers") or ()
     experts = replace(
         qwen3_5_moe_text.parse_experts(config, model),
-        layers=tuple(layer for layer in range(step - 1, model.layers, step) if layer not in dense_layers),
+        layers=qwen3_moe.sparse_layers(config, model),
         normalized=config["norm_topk_prob"],
         stacked=None,
     )

@@ -39,6 +39,8 @@ class ModelRunner:
         self.is_stop_token = torch.zeros(plan.model.vocab_size, dtype=torch.bool, device=plan.device)
 
     def set_stop_tokens(self, token_ids: Iterable[int]) -> None:
+        if not self.states:  # only a state needs the device to know of a stop
+            return
         is_stop = np.isin(np.arange(len(self.is_stop_token)), list(token_ids))
         self.is_stop_token.copy_(to_device(is_stop, self.plan.device))
 

@@ -30,7 +30,6 @@ class Sampler:
         self.plan = plan
         self.stage = stage
         self.runner = ModelRunner(plan, stage, rope)
-        self.kv_cache = self.runner.kv_cache
         self.scheduler: Scheduler | None = None
         self._unfinished: list[SequenceState] = []
         self._stops = StopCriteria()
