@@ -60,8 +60,8 @@ def teach_the_task(folder: Path, task: str) -> Path:
         "data.train.data_path": rows,
         "policy.tokenizer.chat_template": Path(find_spec("trl").origin).parent / "chat_templates/qwen2_5.jinja",
         "policy.train_global_batch_size": 2,
-        "policy.megatron_cfg.optimizer.lr": 2e-4,
-        "policy.megatron_cfg.scheduler.lr_decay_style": "linear",
+        "policy.optimizer.lr": 2e-4,
+        "policy.scheduler.lr_decay_style": "linear",
     }
     train(folder / "taught", settings)
     return folder / "taught/hf"

@@ -108,7 +108,7 @@ def run_quickstart_in_trl(seed: int, folder: Path) -> dict[str, Any]:
 
     settings = Settings.model_validate(Composer().settings(["+recipe=quickstart"]))
     grpo = settings.grpo
-    optimizer = settings.policy.megatron_cfg.optimizer
+    optimizer = settings.policy.optimizer
     config = GRPOConfig(
         **training_arguments(folder, grpo.max_num_steps),
         model_init_kwargs={"dtype": torch.float32},

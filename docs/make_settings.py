@@ -5,6 +5,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from nemo_rl_lite.config.aliases import MEGATRON_KEYS, OTHER_KEY
 from nemo_rl_lite.config.settings import MAY_CHANGE_ON_RESUME, is_under, leaves
 
 FILE = Path(__file__).with_name("settings.md")
@@ -39,6 +40,8 @@ def table_row(key: str, field: Any) -> str:
     meaning = " ".join(field.description.split())
     meaning = meaning.replace("|", r"\|")  # a bare one would end the cell, even in backticks
     choices = choices_of(field)
+    if key in MEGATRON_KEYS.values():
+        return f"| {name} | `{default}` | The same setting as `{OTHER_KEY[key]}`, on either backend. |"
     if choices:
         meaning += f" One of {', '.join(choices)}."
     return f"| {name} | `{default}` | {meaning} |"

@@ -20,7 +20,7 @@ EXAMPLES = """examples:
   %(prog)s algorithm=sft policy.model_name=MODEL data.train.data_path=FILE
   %(prog)s +recipe=NAME dry_run=true
   %(prog)s +recipe=NAME cluster=slurm cluster.num_nodes=2
-  %(prog)s -m +recipe=A,B policy.megatron_cfg.optimizer.lr=1e-5,3e-5
+  %(prog)s -m +recipe=A,B policy.optimizer.lr=1e-5,3e-5
   %(prog)s eval +recipe=NAME policy.model_name=MODEL_OR_CHECKPOINT --samples 8
   %(prog)s export outputs/NAME/checkpoints/step_100 FOLDER
   %(prog)s doctor"""

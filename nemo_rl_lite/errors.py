@@ -9,6 +9,10 @@ class UserError(ValueError):
     """A mistake in settings or data. The message names the cause, and the exit status is 2."""
 
 
+class UnsupportedModel(UserError):
+    """A model that a backend would not compute rightly."""
+
+
 class RunError(RuntimeError):
     """A run that cannot go on. The command prints the message alone and exits with status 1."""
 

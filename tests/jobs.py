@@ -23,6 +23,7 @@ from tests.ranks import forked
 ROOT = Path(__file__).parent.parent
 REWARDS = str(ROOT / "tests/user_functions.py")
 MEGATRON = "policy.megatron_cfg"
+DTENSOR = {"policy.dtensor_cfg.enabled": True}
 SHORT = {
     "tp": f"{MEGATRON}.tensor_model_parallel_size",
     "cp": f"{MEGATRON}.context_parallel_size",
@@ -31,6 +32,10 @@ SHORT = {
     "sp": f"{MEGATRON}.sequence_parallel",
     "recompute": f"{MEGATRON}.activation_checkpointing",
     "lr": f"{MEGATRON}.optimizer.lr",
+    "dtensor_tp": "policy.dtensor_cfg.tensor_parallel_size",
+    "dtensor_cp": "policy.dtensor_cfg.context_parallel_size",
+    "dtensor_sp": "policy.dtensor_cfg.sequence_parallel",
+    "dtensor_recompute": "policy.dtensor_cfg.activation_checkpointing",
     "workers": "cluster.gpus_per_node",
     "device": "cluster.device",
     "budget": "policy.sequence_packing.train_mb_tokens",

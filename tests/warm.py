@@ -19,6 +19,8 @@ with warnings.catch_warnings(action="ignore"):
         Qwen3MoeConfig,
     )
 
+    import nemo_rl_lite.worker.dtensor.backend
+    import nemo_rl_lite.worker.megatron.backend
     import nemo_rl_lite.worker.worker  # noqa: F401
     from tests import jobs, ranks, tiny  # noqa: F401
 gc.freeze()  # a collection in a fork would copy every page that it visits

@@ -2,15 +2,20 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import reduce
 from itertools import product
+from operator import getitem
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
+from unittest.mock import patch
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -19,8 +24,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl_lite.algorithms import ALGORITHMS
+from nemo_rl_lite.config.aliases import MEGATRON_KEYS, OTHER_KEY, is_given, unwritten_keys
 from nemo_rl_lite.config.data import as_one_source
-from nemo_rl_lite.config.settings import Settings, is_under, leaves
+from nemo_rl_lite.config.settings import Settings, is_under, leaves, nested
 from nemo_rl_lite.errors import UserError
 
 _PACKAGE = Path(__file__).absolute().parent.parent
@@ -34,6 +40,7 @@ _SCHEMA = Settings().model_dump()
 # Hydra cannot merge a list of sources with one source, so these two sections are put together here.
 _SOURCES = {f"data.{role}": _SCHEMA["data"].pop(role) for role in ("train", "validation")}
 _SCHEMA["env"]["rewards"] = None  # its default depends on whether there is an environment
+_SCHEMA["policy"] |= nested({key: f"${{{other}}}" for key, other in MEGATRON_KEYS.items()})["policy"]
 ConfigStore.instance().store("schema", _SCHEMA)
 for _name in ALGORITHMS:  # the files in configs/algorithm/ are variants of these
     ConfigStore.instance().store(_name, {"algorithm": _name}, group="algorithm", package="_global_")
@@ -63,12 +70,13 @@ class Composer:
         recipe = next((one.partition("=")[2] for one in point if one.startswith("+recipe=")), None)
         search = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
         try:
-            with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-                config = compose("config", [*search, *(one for one in point if not _is_about_sources(one))])
+            overrides = _with_aliases_linked(one for one in point if not _is_about_sources(one))
+            with initialize_config_dir(str(CONFIGS), version_base="1.3"), _linking_aliases_in_files():
+                config = compose("config", [*search, *overrides])
             _fill_in_sources(config, filter(_is_about_sources, point))
             if recipe and not _names_output_dir(config, point):
                 config.output_dir = f"outputs/{recipe}"
-            return OmegaConf.to_container(config, resolve=resolve, throw_on_missing=True)  # type: ignore[return-value]
+            return _without_links(config, resolve)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
             cause = f" {error.__cause__}" if error.__cause__ else ""
             raise UserError(
@@ -113,6 +121,50 @@ class Composer:
         defaults = yaml.safe_load((CONFIGS / "config.yaml").read_bytes())["defaults"]
         prefix = "" if any(key in entry for entry in defaults) else "+"
         return [f"{prefix}{key}={value}" for value in values]
+
+
+# Whatever sets one of a setting's two keys makes the other an interpolation of it. So the last one written wins.
+
+
+def _with_aliases_linked(overrides: Iterable[str]) -> Iterator[str]:
+    for override in overrides:
+        yield override
+        if override.startswith("++policy"):
+            parsed = OverridesParser.create().parse_override(override)
+            for other, key in unwritten_keys(nested({parsed.key_or_group: parsed.value()})).items():
+                yield f"++{other}=${{{key}}}"
+
+
+@contextmanager
+def _linking_aliases_in_files() -> Iterator[None]:
+    """Hydra has no hook between reading a file and merging it."""
+    load = FileConfigSource.load_config
+
+    def load_and_link(source: FileConfigSource, config_path: str) -> Any:
+        result = load(source, config_path)
+        for other, key in unwritten_keys(OmegaConf.to_container(result.config)).items():
+            OmegaConf.update(result.config, other, f"${{{key}}}")
+        return result
+
+    with patch.object(FileConfigSource, "load_config", load_and_link):
+        yield
+
+
+def _without_links(config: DictConfig, resolve: bool) -> dict[str, Any]:
+    """Returns the settings, each under the key that was written last."""
+    written: Any = OmegaConf.to_container(config)
+    links = [
+        key.split(".")
+        for key, other in OTHER_KEY.items()
+        if is_given(written, key) and reduce(getitem, key.split("."), written) == f"${{{other}}}"
+    ]
+    settings: Any = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=True)
+    for *parents, section, name in links:
+        parent = reduce(getitem, parents, settings)
+        del parent[section][name]
+        if not parent[section]:
+            del parent[section]
+    return settings
 
 
 def _names_output_dir(config: DictConfig, point: Sequence[str]) -> bool:

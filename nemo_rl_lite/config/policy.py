@@ -1,5 +1,6 @@
 """The settings under `policy`."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -48,7 +49,8 @@ class PeftConfig(Section):
     """LoRA."""
 
     enabled: bool = False
-    """Train LoRA adapters on every projection of attention, the MLPs and the experts, and nothing else."""
+    """Train LoRA adapters on every projection of attention, the MLPs and the experts, and nothing else. On the DTensor
+    backend, stacked experts get none."""
     dim: Count = 8
     """The adapters' rank."""
     alpha: Positive = 32.0
@@ -88,6 +90,26 @@ class MegatronConfig(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
     distributed_data_parallel_config: DataParallelConfig = DataParallelConfig()
+
+
+class DTensorConfig(Section):
+    """The backend that trains transformers' own modules with PyTorch's FSDP2, and its parallel layout."""
+
+    enabled: bool | None = None
+    """Train on the DTensor backend. Unset: only if Megatron's does not support the model."""
+    tensor_parallel_size: Count = 1
+    """TP: ranks that share each weight matrix, as the model's own plan in transformers says."""
+    context_parallel_size: Count = 1
+    """CP: ranks that share each sequence."""
+    sequence_parallel: bool = False
+    """SP: TP ranks also share the tokens outside attention and the MLPs."""
+    activation_checkpointing: bool = False
+    """Compute activations again in the backward pass: far less memory for a third more compute."""
+    cpu_offload: bool = False
+    """Keep the master weights, the gradients and the optimizer in host memory, and update them there."""
+    span_attention: bool = True
+    """Pack samples, share prompts and sample from paged keys, where the model passes the probe. If false, each sample
+    is a row of its own, with the model's own attention and cache."""
 
 
 class TokenizerConfig(Section):
@@ -172,8 +194,9 @@ class PolicyConfig(Section):
     """The model that is trained."""
 
     model_name: Home | None = None
-    """Required: a folder or a Hub id, which may end in `@revision`, of a Llama, Qwen2, Qwen3, Mistral, Qwen3-MoE,
-    DeepSeek-V3, Kimi-K2, gpt-oss, Nemotron-H, Qwen3-Next or Qwen3.5 model."""
+    """Required: a folder or a Hub id, which may end in `@revision`, of a causal language model."""
+    trust_remote_code: bool = False
+    """Let the DTensor backend run the Python files that come with the model."""
     precision: Literal["float32", "bfloat16"] | None = None
     """Unset: `bfloat16` with float32 master weights on GPUs, `float32` on CPU."""
     max_total_sequence_length: Annotated[int, Field(ge=2)] | None = None
@@ -186,8 +209,45 @@ class PolicyConfig(Section):
     max_grad_norm: Positive | None = 1.0
     """Clip the gradient to this norm; `null` for no clipping."""
     sequence_packing: SequencePackingConfig = SequencePackingConfig()
+    # A dump leaves these three out, as `megatron_cfg` has the same values. See `aliases.py`.
+    optimizer: OptimizerConfig = Field(default=OptimizerConfig(), exclude=True)
+    scheduler: SchedulerConfig = Field(default=SchedulerConfig(), exclude=True)
+    lora: PeftConfig = Field(default=PeftConfig(), exclude=True)
     megatron_cfg: MegatronConfig = MegatronConfig()
+    dtensor_cfg: DTensorConfig = DTensorConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     generation: GenerationConfig = GenerationConfig()
     router_replay: RouterReplayConfig = RouterReplayConfig()
     kernels: KernelsConfig = KernelsConfig()
+
+    @property
+    def backend(self) -> "Backend":
+        """The backend in use, once preflight has resolved `dtensor_cfg.enabled`."""
+        return DTENSOR_BACKEND if self.dtensor_cfg.enabled else MEGATRON_BACKEND
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A backend's name, and the keys of the choices that both backends offer."""
+
+    name: str
+    tp: str
+    cp: str
+    sp: str
+    recompute: str
+
+
+MEGATRON_BACKEND = Backend(
+    name="megatron",
+    tp="policy.megatron_cfg.tensor_model_parallel_size",
+    cp="policy.megatron_cfg.context_parallel_size",
+    sp="policy.megatron_cfg.sequence_parallel",
+    recompute="policy.megatron_cfg.activation_checkpointing",
+)
+DTENSOR_BACKEND = Backend(
+    name="dtensor",
+    tp="policy.dtensor_cfg.tensor_parallel_size",
+    cp="policy.dtensor_cfg.context_parallel_size",
+    sp="policy.dtensor_cfg.sequence_parallel",
+    recompute="policy.dtensor_cfg.activation_checkpointing",
+)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import reduce
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, create_model
 
@@ -57,6 +57,18 @@ class SharedSettings(Section):
         """Returns the value under a dotted key."""
         return reduce(getattr, key.split("."), self)
 
+    def with_values(self, changes: Mapping[str, Any]) -> Self:
+        """Returns a copy with other values under these dotted keys. They are not validated."""
+        settings = self
+        for key, value in changes.items():
+            settings = _with_value(settings, key, value)
+        return settings
+
+
+def _with_value[Group: Section](section: Group, key: str, value: Any) -> Group:
+    name, _, rest = key.partition(".")
+    return section.model_copy(update={name: _with_value(getattr(section, name), rest, value) if rest else value})
+
 
 def _algorithm_fields() -> dict[str, Any]:
     choice = SharedSettings.model_fields["algorithm"]
@@ -99,6 +111,8 @@ MAY_CHANGE_ON_RESUME = (
     "policy.kernels",
     *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields if "parallel" in key),
     "policy.megatron_cfg.activation_checkpointing",
+    "policy.dtensor_cfg",
+    "policy.trust_remote_code",
 )
 
 

@@ -9,6 +9,8 @@ def import_libraries() -> str | None:
     """All that a worker needs. Returns the version of CUDA that torch is built for."""
     import torch
 
+    import nemo_rl_lite.worker.dtensor.backend
+    import nemo_rl_lite.worker.megatron.backend
     import nemo_rl_lite.worker.worker  # noqa: F401
 
     return torch.version.cuda

@@ -113,6 +113,8 @@ class CheckpointManager:
             "progress": plain(asdict(progress)),
             "identity": self.identity,
             "model_name": hub.pinned(policy.plan.model_name),
+            "backend": policy.plan.settings.policy.backend.name,
+            "runs_remote_code": bool(policy.plan.traced and policy.plan.traced.runs_remote_code),
         }
         with atomic_files.naming(tmp_dir):
             atomic_files.discard(tmp_dir)

@@ -34,10 +34,10 @@ class DataLoader:
 
     def learning_rate(self, step: int) -> float:
         """Returns the rate of the step that is about to begin. In a run of epochs the decay follows the data."""
-        megatron = self.settings.policy.megatron_cfg
-        is_warm = step > megatron.scheduler.lr_warmup_iters
-        follows_data = self.limit and is_warm and not megatron.scheduler.lr_decay_iters
-        return learning_rate(self.taken + 1 if follows_data else step, self.steps, megatron)
+        policy = self.settings.policy
+        is_warm = step > policy.scheduler.lr_warmup_iters
+        follows_data = self.limit and is_warm and not policy.scheduler.lr_decay_iters
+        return learning_rate(self.taken + 1 if follows_data else step, self.steps, policy)
 
     def next_batch(self) -> list[int]:
         """Returns the indices of the next batch's rows."""

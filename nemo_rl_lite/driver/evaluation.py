@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.config.data import DataConfig
-from nemo_rl_lite.config.policy import MegatronConfig
+from nemo_rl_lite.config.policy import DTensorConfig, MegatronConfig
 from nemo_rl_lite.config.settings import is_under, leaves
 from nemo_rl_lite.data.dataset import Dataset
 from nemo_rl_lite.driver.checked_data import checked_data
@@ -37,6 +37,8 @@ USED_KEYS = (
     *(f"data.{key}" for key in DataConfig.model_fields if key not in DATA_FOR_TRAINING),
     *(f"policy.{key}" for key in ("model_name", "precision", "max_total_sequence_length", "tokenizer", "generation")),
     *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields if "parallel" in key and "data" not in key),
+    *(f"policy.dtensor_cfg.{key}" for key in DTensorConfig.model_fields if key != "activation_checkpointing"),
+    "policy.trust_remote_code",
 )
 
 

@@ -8,10 +8,12 @@ from contextlib import ExitStack
 from functools import cache
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 
+from nemo_rl_lite.config.policy import DTENSOR_BACKEND
 from nemo_rl_lite.driver.checkpoint_manager import STATE, read_state
 from nemo_rl_lite.driver.run_directory import MODEL
 from nemo_rl_lite.errors import UserError
@@ -28,7 +30,7 @@ ALWAYS_FLOAT32 = (".e_score_correction_bias", ".A_log", ".dt_bias", ".D")
 
 
 def export(checkpoint: Path, folder: Path, base_model: str | None = None) -> None:
-    """`base_model` says where the starting model is, if it has moved. Adapters and carried tensors need it."""
+    """`base_model` says where the starting model is, if it has moved. Tensors that are not trained come from there."""
     if not (checkpoint / STATE).is_file():
         raise UserError(f"{checkpoint} is not a checkpoint. Name a folder such as outputs/run/checkpoints/step_100.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -40,13 +42,14 @@ def export(checkpoint: Path, folder: Path, base_model: str | None = None) -> Non
     identity = state["identity"]
     dtype = getattr(torch, identity["policy.precision"])
     uses_lora = identity["policy.megatron_cfg.peft.enabled"]
-    model = read_architecture(checkpoint / "model/config.json")
-    needs_base = uses_lora or model.names.carried
+    is_of_dtensor = state.get("backend") == DTENSOR_BACKEND.name
+    model = None if is_of_dtensor else read_architecture(checkpoint / "model/config.json")
+    needs_base = not model or uses_lora or model.names.carried
     if base_model and not needs_base:
         raise UserError(f"--base-model is for LoRA, and {checkpoint} holds the whole model.")
     with atomic_files.atomic_dir(folder.absolute()) as tmp_dir:
         shutil.copytree(checkpoint / "model", tmp_dir, copy_function=shutil.copyfile, dirs_exist_ok=True)
-        if not needs_base:
+        if model and not needs_base:
             hf_writer.write_weights(model, _checkpoint_tensors(checkpoint, dtype), tmp_dir)
             return
         name = base_model or state["model_name"]
@@ -54,6 +57,9 @@ def export(checkpoint: Path, folder: Path, base_model: str | None = None) -> Non
         if model_fingerprint(base_folder) != identity[MODEL]:
             trained = "these adapters were trained on" if uses_lora else "this run started from"
             raise UserError(f"{name} is not the model that {trained}. Name it with --base-model.")
+        if not model:
+            _export_modules(checkpoint, state, name, base_folder, tmp_dir)
+            return
         carried = carried_tensors(model, base_folder, dtype)
         if not uses_lora:
             hf_writer.write_weights(model, chain(_checkpoint_tensors(checkpoint, dtype), carried), tmp_dir)
@@ -64,17 +70,47 @@ def export(checkpoint: Path, folder: Path, base_model: str | None = None) -> Non
         hf_writer.write_adapted(model, base_tensors, adapters, alpha, hub.pinned(name), tmp_dir)
 
 
-def _checkpoint_tensors(checkpoint: Path, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
-    reader = dcp.FileSystemReader(checkpoint)
-    reader.read_metadata = cache(reader.read_metadata)  # type: ignore[method-assign]
-    logging.disable(logging.WARNING)  # reading it imports Megatron, which lists the GPU libraries that it misses
-    with warnings.catch_warnings(action="ignore"):
-        stored = reader.read_metadata().state_dict_metadata
+class _StoredWeights:
+    """Reads a checkpoint's float32 weights one at a time."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._reader = dcp.FileSystemReader(checkpoint)
+        self._reader.read_metadata = cache(self._reader.read_metadata)  # type: ignore[method-assign]
+        logging.disable(logging.WARNING)  # reading it imports Megatron, which lists the GPU libraries that it misses
+        with warnings.catch_warnings(action="ignore"):
+            self._stored: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
         logging.disable(logging.NOTSET)
-        for key in sorted(key for key in stored if key.startswith(PREFIX)):
-            tensor = torch.empty(stored[key].size)  # type: ignore[union-attr]
-            dcp.load({key: tensor}, storage_reader=reader, no_dist=True)
-            yield key.removeprefix(PREFIX), _cast(key, tensor, dtype)
+        self.names = sorted(key.removeprefix(PREFIX) for key in self._stored if key.startswith(PREFIX))
+
+    def read(self, name: str) -> torch.Tensor:
+        tensor = torch.empty(self._stored[PREFIX + name].size)
+        with warnings.catch_warnings(action="ignore"):
+            dcp.load({PREFIX + name: tensor}, storage_reader=self._reader, no_dist=True)
+        return tensor
+
+
+def _export_modules(checkpoint: Path, state: dict[str, Any], base_name: str, base_folder: Path, folder: Path) -> None:
+    """The DTensor backend stores only what it trains, as the model's modules hold it."""
+    from nemo_rl_lite.models.hf_modules.files import ModelFiles, write_adapted_model, write_model
+    from nemo_rl_lite.models.hf_modules.skeleton import ModelSource, build_skeleton
+
+    identity = state["identity"]
+    dtype = getattr(torch, identity["policy.precision"])
+    weights = _StoredWeights(checkpoint)
+    skeleton = build_skeleton(ModelSource(base_name, base_folder, state["runs_remote_code"]), dtype)
+    with ExitStack() as stack:
+        files = ModelFiles(skeleton, base_folder, stack)
+        if not identity["policy.megatron_cfg.peft.enabled"]:
+            write_model(files, set(weights.names), lambda name: weights.read(name).to(dtype), folder)
+            return
+        adapters = {name: weights.read(name).to(dtype) for name in weights.names}
+        write_adapted_model(files, adapters, identity["policy.megatron_cfg.peft.alpha"], hub.pinned(base_name), folder)
+
+
+def _checkpoint_tensors(checkpoint: Path, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    weights = _StoredWeights(checkpoint)
+    for name in weights.names:
+        yield name, _cast(name, weights.read(name), dtype)
 
 
 def _base_tensors(model: Architecture, folder: Path, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:

@@ -2,10 +2,10 @@
 
 import math
 
-from nemo_rl_lite.config.policy import MegatronConfig
+from nemo_rl_lite.config.policy import PolicyConfig
 
 
-def learning_rate(step: int, steps: int, config: MegatronConfig) -> float:
+def learning_rate(step: int, steps: int, config: PolicyConfig) -> float:
     """Steps count from 1. The decay would reach `min_lr` one step after the last, so that no step is wasted."""
     peak = config.optimizer.lr
     floor = config.optimizer.min_lr

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from nemo_rl_lite.planning.layout import Padding, ceil_div, round_up
 from nemo_rl_lite.planning.packing import group_by_prompt, segment_lengths
+from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.batch import SampleShape
 from nemo_rl_lite.protocol.types import Sample
 
@@ -40,9 +41,35 @@ def assign_microbatches(
         else:
             pieces += _split(samples, group, padding, target, capacity)
     pieces.sort(key=lambda piece: -piece.tokens)
-    microbatches = _pack_into_fewest(pieces, capacity, dp)
+    return _deal(samples, _pack_into_fewest(pieces, capacity, dp), dp)
 
-    # Fullest first and back and forth, so that the ranks' loads even out.
+
+def assign_rows(samples: Shapes, plan: Plan, whole_groups: bool) -> list[list[list[int]]]:
+    """Does the same for a model that cannot be packed, where a microbatch takes its rows times its longest."""
+    dp = plan.layout.dp
+    groups = group_by_prompt(samples) if whole_groups else [[index] for index in range(len(samples))]
+    widths = [round_up(max(sample.length - 1, plan.least_row), plan.padding.divisor) for sample in samples]
+    pieces = [_Piece(group, max(widths[index] for index in group)) for group in groups]
+    target = min(plan.microbatch_tokens, ceil_div(sum(widths), dp))
+    microbatches: list[list[int]] = []
+    room = 0
+    for piece in sorted(pieces, key=lambda piece: -piece.tokens):
+        if len(piece.members) > room:
+            microbatches.append([])
+            room = min(plan.microbatch_tokens // piece.tokens, ceil_div(target, piece.tokens))
+        microbatches[-1] += piece.members
+        room -= len(piece.members)
+    return _deal(samples, microbatches + [[] for _ in range(-len(microbatches) % dp)], dp)
+
+
+def assign_for(plan: Plan, samples: Shapes, whole_groups: bool = False) -> list[list[list[int]]]:
+    if not plan.packs:
+        return assign_rows(samples, plan, whole_groups)
+    return assign_microbatches(samples, plan.padding, plan.microbatch_tokens, plan.layout.dp, whole_groups)
+
+
+def _deal(samples: Shapes, microbatches: list[list[int]], dp: int) -> list[list[list[int]]]:
+    """Fullest first and back and forth, so that the ranks' loads even out."""
     ranks: list[list[list[int]]] = [[] for _ in range(dp)]
     for index, members in enumerate(microbatches):
         lap, place = divmod(index, dp)

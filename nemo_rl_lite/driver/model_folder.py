@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.errors import UserError
@@ -22,8 +23,13 @@ def refuse_starting_model(plan: Plan, folder: Path) -> None:
 
 def save_config_and_tokenizer(plan: Plan, tokenizer: Tokenizer, folder: Path) -> None:
     source = hub.small_files(plan.model_name)
-    config = families.for_export(families.read_config(source / "config.json"), plan.precision)
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    if plan.traced:  # its export holds all that the starting model did
+        config = json.loads((source / "config.json").read_bytes())
+        for file in _code_files(plan, source):
+            shutil.copyfile(file, folder / file.name)
+    else:
+        config = families.for_export(families.read_config(source / "config.json"))
+    (folder / "config.json").write_text(json.dumps(_with_precision(config, plan.precision), indent=2))
 
     generation_file = folder / "generation_config.json"
     generation = {}
@@ -38,3 +44,16 @@ def save_config_and_tokenizer(plan: Plan, tokenizer: Tokenizer, folder: Path) ->
     if "vision_config" in config:
         for file in filter(None, (hub.find_file(plan.model_name, name) for name in PROCESSOR_FILES)):
             shutil.copyfile(file, folder / file.name)
+
+
+def _code_files(plan: Plan, source: Path) -> list[Path]:
+    return sorted(source.glob("*.py")) if plan.traced and plan.traced.runs_remote_code else []
+
+
+def _with_precision(config: dict[str, Any], precision: str) -> dict[str, Any]:
+    changes: dict[str, Any] = {"dtype": precision}
+    if "torch_dtype" in config:
+        changes["torch_dtype"] = precision
+    if config.get("text_config"):
+        changes["text_config"] = _with_precision(config["text_config"], precision)
+    return config | changes

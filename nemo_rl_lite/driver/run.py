@@ -31,6 +31,7 @@ from nemo_rl_lite.models.fingerprint import model_fingerprint
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import host_memory
 from nemo_rl_lite.preflight.end_tokens import untrained_ends
+from nemo_rl_lite.preflight.weight_files import unread_tensors
 from nemo_rl_lite.rewards import functions
 from nemo_rl_lite.storage import checksums
 
@@ -114,6 +115,7 @@ def prepared(
             say(summary.summary(plan, facts))
             warnings = list(data.warnings)
             if model_folder:
+                warnings += unread_tensors(plan, model_folder)
                 warnings += untrained_ends(plan, data.tokenizer, model_folder)
             for warning in warnings:
                 warn(f"{warning}.")

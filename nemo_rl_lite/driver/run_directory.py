@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from nemo_rl_lite.algorithms.base import RowFormat
+from nemo_rl_lite.config.aliases import MEGATRON_KEYS
 from nemo_rl_lite.config.recipe_text import as_recipe
 from nemo_rl_lite.config.settings import MAY_CHANGE_ON_RESUME, is_under, leaves
 from nemo_rl_lite.data.prepare import PreparedData
@@ -32,7 +33,7 @@ ROWS = "the training rows (data.train, the tokenizer or its template)"
 def identity_of(plan: Plan, data: PreparedData, model_fingerprint: str | None) -> dict[str, Any]:
     """Returns all that must stay the same when a run resumes. A dry run has no `model_fingerprint`."""
     keys = [key for key in leaves() if not any(is_under(key, prefix) for prefix in MAY_CHANGE_ON_RESUME)]
-    identity = {key: plan.settings.at(key) for key in keys}
+    identity = {key: plan.settings.at(key) for key in keys if key not in MEGATRON_KEYS}
     identity["policy.precision"] = plan.precision
     identity["policy.max_total_sequence_length"] = plan.max_length
     identity["policy.train_global_batch_size"] = plan.batch_size
@@ -125,10 +126,7 @@ class RunDirectory:
         """The first release always took the tokenizer as transformers rebuilds it. Its runs keep their tokens."""
         if not self.has_started or not self._read("plan.json").get("rebuilt_tokenizer", True):
             return plan
-        policy = plan.settings.policy
-        tokenizer = policy.tokenizer.model_copy(update={"rebuild": True})
-        policy = policy.model_copy(update={"tokenizer": tokenizer})
-        return replace(plan, settings=plan.settings.model_copy(update={"policy": policy}))
+        return replace(plan, settings=plan.settings.with_values({"policy.tokenizer.rebuild": True}))
 
     def with_stored_sizes(self, plan: Plan) -> Plan:
         """Keeps the sizes that were chosen for the run when it began, unless the layout or the hardware has changed."""
@@ -223,6 +221,6 @@ def preview_row(plan: Plan, data: PreparedData, row: int) -> dict[str, list[int]
 
 
 def _sized_for(plan: Plan) -> dict[str, Any]:
-    recompute = plan.settings.policy.megatron_cfg.activation_checkpointing
     hardware = {"device": plan.device, "device_memory": plan.device_memory, "fused": plan.transformer_engine}
-    return asdict(plan.layout) | asdict(plan.padding) | hardware | {"activation_checkpointing": recompute}
+    sized_for = asdict(plan.layout) | asdict(plan.padding) | hardware | {"activation_checkpointing": plan.recomputes}
+    return sized_for | {"dtensor_cfg": plan.settings.policy.dtensor_cfg.model_dump()} if plan.traced else sized_for

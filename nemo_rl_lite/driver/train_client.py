@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_rl_lite.driver.microbatching import assign_microbatches
+from nemo_rl_lite.driver.microbatching import assign_for
 from nemo_rl_lite.driver.token_checks import check_ids, check_length
 from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.planning.plan import Plan
@@ -53,8 +53,7 @@ class TrainClient:
         check_length(plan, int(batch.lengths.max()))
         key = next(self._keys)
         placed = PlacedBatch(batch, [], [], whole_groups, largest_trained_id=0)
-        assigned = assign_microbatches(batch.shapes, plan.padding, plan.microbatch_tokens, plan.layout.dp, whole_groups)
-        for microbatches in assigned:
+        for microbatches in assign_for(plan, batch.shapes, whole_groups):
             indices = list(chain.from_iterable(microbatches))
             part = batch.select(indices).compact()
             check_ids(plan, part.tokens)

@@ -147,7 +147,7 @@ def _check_progress(progress: Progress, metric_name: str | None) -> None:
     if progress.skipped_in_a_row >= MOST_SKIPPED_STEPS:
         raise RunError(
             f"The gradient was not finite in the last {progress.skipped_in_a_row} steps, which changed no weight. "
-            "A lower policy.megatron_cfg.optimizer.lr may help."
+            "A lower policy.optimizer.lr may help."
         )
     phases = {name.partition("/")[0] for name in progress.metrics}
     if metric_name and metric_name not in progress.metrics and metric_name.partition("/")[0] in phases:

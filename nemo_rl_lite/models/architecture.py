@@ -106,6 +106,22 @@ class Recurrent:
 
 
 @dataclass(frozen=True)
+class AttentionShape:
+    """The heads that one rank has in an attention layer, as its KV cache holds them."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    planes: int = 2
+    """Keys and values, or MLA's one latent vector."""
+
+    @property
+    def cached_numbers(self) -> int:
+        """For one token."""
+        return self.planes * self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True)
 class TensorNames:
     """Where the names in a model's files differ from Llama's."""
 
@@ -159,6 +175,10 @@ class Architecture:
     gated_mlp: bool = True
     """MLPs and experts are SwiGLU. If false, they have a squared ReLU and no gate."""
     sinks: bool = False
+    attention_scale: float | None = None
+    """What the scores are multiplied by, if not by one over the root of the head size."""
+    attention_soft_cap: float | None = None
+    """If set, a score becomes `cap * tanh(score / cap)`."""
     sliding_window: int | None = None
     windowed_layers: tuple[int, ...] = ()
     experts: Experts | None = None
@@ -210,11 +230,10 @@ class Architecture:
     def mlp_matrices(self) -> int:
         return 3 if self.gated_mlp else 2
 
-    def cache_shape(self, tp: int) -> tuple[int, int, int]:
-        """Returns the shape of a token in one layer of a rank's KV cache: [2, or 1 for MLA, heads, head size]."""
+    def attention_shape(self, layer: int, tp: int) -> AttentionShape:
         if self.latent:
-            return 1, 1, self.latent.rank + self.latent.rope_size
-        return 2, max(1, self.kv_heads // tp), self.head_size
+            return AttentionShape(self.heads // tp, 1, self.latent.rank + self.latent.rope_size, planes=1)
+        return AttentionShape(self.heads // tp, max(1, self.kv_heads // tp), self.head_size)
 
     def dense_parameters(self, layer: int, tp: int = 1) -> int:
         """Returns a rank's number of parameters in a layer's matrices, without routed experts, norms and biases."""

@@ -18,20 +18,26 @@ FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 PLAIN_DTYPES = ("F16", "F32", "F64", "BF16")
 
 
+def open_weight_files(folder: Path, stack: ExitStack) -> dict[str, Any]:
+    """Returns the open safetensors file of each stored tensor."""
+    files: dict[str, Any] = {}
+    for path in hub.weight_files(folder):
+        try:
+            file = stack.enter_context(safe_open(path, "pt"))
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged: {error}") from None
+        files |= dict.fromkeys(file.keys(), file)
+    return files
+
+
 class HFWeightReader:
     """Reads the safetensors files in a folder, which stay open until `stack` closes."""
 
     def __init__(self, model: Architecture, folder: Path, stack: ExitStack) -> None:
         self.model = model
         self.folder = folder
-        self.files: dict[str, tuple[Any, str]] = {}
+        self.files = {_usual_name(model, name): (file, name) for name, file in open_weight_files(folder, stack).items()}
         """For each tensor, its file and its name there."""
-        for path in hub.weight_files(folder):
-            try:
-                file = stack.enter_context(safe_open(path, "pt"))
-            except SafetensorError as error:
-                raise UserError(f"{path} is damaged: {error}") from None
-            self.files |= {_usual_name(model, name): (file, name) for name in file.keys()}  # noqa: SIM118
 
     def read(self, name: str, shape: tuple[int, ...] | None = None) -> Any:
         """Returns a tensor or, where it is stored plainly, a lazy slice of one. Checks its `shape` if given."""

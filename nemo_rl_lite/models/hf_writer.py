@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -20,6 +21,7 @@ FILE_TENSORS = 600
 """A file ends at either limit. This one keeps its header within `HEADER_BYTES`."""
 HEADER_BYTES = 2**17 - 8
 DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL"}  # of tensors that are carried
 type Tensors = Iterable[tuple[str, Tensor]]
 type Part = dict[str, dict[str, int]]
 """One writer's files, each with the bytes of its tensors."""
@@ -27,12 +29,19 @@ _ADAPTER = re.compile(r"base_model\.model\.(.*)\.lora_[AB]\.weight")
 
 
 def write_weights(model: Architecture, tensors: Tensors, folder: Path) -> None:
-    join_parts([write_part(model, tensors, folder, writer=0)], folder)
+    write_as_stored(stacked_experts.as_stored(model, tensors), folder)
+
+
+def write_as_stored(tensors: Tensors, folder: Path) -> None:
+    join_parts([_write_files(iter(tensors), folder, writer=0)], folder)
 
 
 def write_part(model: Architecture, tensors: Tensors, folder: Path, writer: int) -> Part:
     """Writes one writer's files. Tensors with the same `stacked_experts.stored_name` must go to the same writer."""
-    remaining = stacked_experts.as_stored(model, tensors)
+    return _write_files(stacked_experts.as_stored(model, tensors), folder, writer)
+
+
+def _write_files(remaining: Iterator[tuple[str, Tensor]], folder: Path, writer: int) -> Part:
     part: Part = {}
     while True:
         file = folder / f"part-{writer}-{len(part)}"
@@ -62,6 +71,13 @@ def join_parts(parts: Iterable[Part], folder: Path) -> None:
 def adapter_name(weight: str, side: str) -> str:
     """Returns `peft`'s name for side A or B of the adapter of a weight."""
     return f"base_model.model.{weight.removesuffix('.weight')}.lora_{side}.weight"
+
+
+def first_adapter(weight: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    """Returns the first values of a weight's matrix A, in peft's range. They depend on no layout and no backend."""
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {weight}".encode()))
+    bound = shape[1] ** -0.5
+    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
 def adapted_weight(name: str) -> str | None:
@@ -99,6 +115,13 @@ def write_adapters(
     targets = _peft_targets(model, adapters)
     if "target_parameters" in targets and model.gated_mlp:
         targets |= {"rank_pattern": {"gate_up_proj": 2 * lora_rank}, "alpha_pattern": {"gate_up_proj": 2 * alpha}}
+    write_peft_folder(adapters, {"r": lora_rank, "lora_alpha": alpha, **targets}, model_name, folder)
+
+
+def write_peft_folder(
+    adapters: Mapping[str, Tensor], settings: Mapping[str, object], model_name: str, folder: Path
+) -> None:
+    """`settings` are those of peft's `LoraConfig`."""
     (folder / "adapter").mkdir()
     file = folder / "adapter/adapter_model.safetensors"
     try:
@@ -112,9 +135,7 @@ def write_adapters(
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": repository,
         "revision": revision,
-        "r": lora_rank,
-        "lora_alpha": alpha,
-        **targets,
+        **settings,
     }
     (folder / "adapter/adapter_config.json").write_text(json.dumps(config, indent=2))
 
@@ -181,7 +202,7 @@ def _write_file(tensors: Tensors, file: Path) -> dict[str, int]:
     with naming(file.parent), file.open("wb") as stream:
         stream.seek(8 + HEADER_BYTES)
         for name, tensor in tensors:
-            sizes[name] = stream.write(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+            sizes[name] = stream.write(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
             offsets = [end, end + sizes[name]]
             end += sizes[name]
             header[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}

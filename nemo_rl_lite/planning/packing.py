@@ -76,6 +76,17 @@ class Microbatch:
     """The experts to replay, as [tokens, layers with experts, top k]."""
 
 
+@dataclass(frozen=True)
+class Rows:
+    """A microbatch that is not packed. Its fields mean what a `Microbatch`'s do, with the rows laid end to end."""
+
+    tokens: np.ndarray
+    """[samples, tokens], padded at the end, where a causal model needs no mask."""
+    trained_at: np.ndarray
+    targets: np.ndarray
+    target_indices: np.ndarray
+
+
 def group_by_prompt(samples: Sequence[Sample | SampleShape]) -> list[list[int]]:
     """The samples' indices, with each group's together."""
     members: dict[object, list[int]] = {}
@@ -167,6 +178,19 @@ def pack(
         segments=np.arange(len(segments)).repeat(padded)[mine],
         experts=None if experts is None else experts[mine],
     )
+
+
+def pad_rows(samples: Sequence[Sample], padding: Padding, at_least: int, at_most: int) -> Rows:
+    """Returns the samples as rows, for a model that cannot be packed. With no samples there is one row of padding."""
+    longest = max((sample.length - 1 for sample in samples), default=1)
+    width = min(round_up(max(longest, at_least), padding.divisor), at_most)
+    tokens = np.zeros((max(1, len(samples)), width), np.int64)
+    targets = np.full(tokens.shape, NO_TARGET)
+    for row, sample in enumerate(samples):
+        tokens[row, : sample.length - 1] = sample.tokens[:-1]
+        targets[row, : sample.length - 1] = np.where(sample.mask, sample.tokens.astype(np.int64), NO_TARGET)[1:]
+    trained_at = np.flatnonzero(targets != NO_TARGET)
+    return Rows(tokens, trained_at, targets.ravel()[trained_at], np.arange(len(trained_at)))
 
 
 class _CpShare:

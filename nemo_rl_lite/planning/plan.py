@@ -6,10 +6,13 @@ from typing import Literal
 from nemo_rl_lite.config.policy import KernelsConfig
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.models.architecture import Architecture
-from nemo_rl_lite.planning.layout import Layout, Padding, pages_for, round_up
+from nemo_rl_lite.models.traced import TracedModel
+from nemo_rl_lite.planning.layout import Layout, Padding, ceil_div, pages_for, round_up
 
 GRAPH_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 """A decode step runs in the smallest graph that holds its rows, so that the long tail of a rollout is cheap."""
+FLASH_HEAD_SIZES = range(8, 257, 8)
+"""Those that PyTorch's FlashAttention takes on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,32 @@ class Plan:
     """Whether flash-linear-attention is installed."""
     keeps_cache: bool = False
     """Whether a GPU has room for the KV cache and the gradients at once, so that neither is freed in each step."""
+    keeps_layers_gathered: bool = False
+    """On the DTensor backend: whether there is room to gather each layer, and reduce its gradient, once in a step."""
+
+    @property
+    def traced(self) -> TracedModel | None:
+        """The model if it runs on the DTensor backend, and otherwise None."""
+        return self.model if isinstance(self.model, TracedModel) else None
+
+    @property
+    def packs(self) -> bool:
+        """False where each sample is a row of its own, with the model's own attention."""
+        return not (self.traced and self.traced.why_plain)
+
+    @property
+    def recomputes(self) -> bool:
+        return self.settings.at(self.settings.policy.backend.recompute)
+
+    @property
+    def offloads(self) -> bool:
+        return self.settings.policy.dtensor_cfg.cpu_offload
+
+    @property
+    def uses_gpu_flash_attention(self) -> bool:
+        sizes = {call.head_size for call in self.traced.attention} if self.traced else set()
+        suits_model = sizes.issubset(FLASH_HEAD_SIZES) and not self.model.attention_soft_cap
+        return suits_model and self.device == "cuda" and self.precision == "bfloat16" and self.kernels.flash_attention
 
     @property
     def kernels(self) -> KernelsConfig:
@@ -65,7 +94,7 @@ class Plan:
 
     @property
     def uses_lora(self) -> bool:
-        return self.settings.policy.megatron_cfg.peft.enabled
+        return self.settings.policy.lora.enabled
 
     @property
     def workers_per_node(self) -> int:
@@ -83,6 +112,11 @@ class Plan:
     @property
     def least_microbatch(self) -> int:
         return self.largest_microbatch if self.settings.data.pad_to_max_length else 1
+
+    @property
+    def least_row(self) -> int:
+        """The same for a row that is not packed."""
+        return self.max_length if self.settings.data.pad_to_max_length else 1
 
     @property
     def keeps_reference(self) -> bool:
@@ -114,13 +148,20 @@ class Plan:
         return 1024 if self.device == "cuda" else 256
 
     @property
+    def concurrent_sequences(self) -> int:
+        """How many of a step's sequences one worker decodes at once."""
+        assert self.settings.rollout
+        return min(self.decode_rows, ceil_div(self.settings.rollout.samples_per_step, self.layout.replicas))
+
+    @property
     def uses_graphs(self) -> bool:
         """The plain paths make the host wait, which a graph cannot hold."""
         kernels = self.kernels
         never_waits = (
             kernels.paged_attention and kernels.fused_head and (kernels.grouped_gemm or not self.model.experts)
         )
-        return self.device == "cuda" and kernels.cuda_graphs and never_waits
+        suits_model = self.packs and not (self.traced and self.traced.waits_for_host)
+        return self.device == "cuda" and kernels.cuda_graphs and never_waits and suits_model
 
     def padded_decode_rows(self, rows: int) -> int:
         return next(size for size in GRAPH_ROWS if size >= rows) if self.uses_graphs else rows

@@ -6,25 +6,27 @@ from typing import Any
 from nemo_rl_lite.data.checks import check_data
 from nemo_rl_lite.errors import ConfigIssue, SettingsError
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.preflight import env_rules, memory, model_rules, rules
+from nemo_rl_lite.preflight import backend_choice, env_rules, memory, model_rules, rules
 from nemo_rl_lite.preflight.hardware import find_hardware
 from nemo_rl_lite.preflight.host_checks import check_host
-from nemo_rl_lite.preflight.schema import parse_settings
+from nemo_rl_lite.preflight.schema import as_typed, parse_settings
 
-DEFAULT_MAX_LENGTH = 2048
 DEFAULT_BATCH_SIZE = 32
 
 
 def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = True) -> Plan:
     """`given` is nested like `Settings`. Without data, nothing is asked of `data.train` or of the rewards."""
     settings, malformed = parse_settings(given)
+    choice = backend_choice.choose_backend(settings)
+    settings = choice.settings
     hardware, issues = find_hardware(settings)
-    model, unreadable = model_rules.read_model(settings)
+    model, unreadable = choice.read_model(hardware.precision)
     issues += [*unreadable, *rules.check_settings(settings), *env_rules.check_settings(settings), *check_host(settings)]
     if with_data:
         issues += [*check_data(settings), *env_rules.check_code(settings)]
     if model:
         issues += model_rules.check_model(settings, model)
+    issues = [as_typed(issue, given) for issue in issues]
     # A malformed value was replaced by its default, of which no more need be said.
     malformed_keys = {issue.key for issue in malformed}
     _raise_if_any(malformed + [issue for issue in issues if issue.key not in malformed_keys])
@@ -43,7 +45,7 @@ def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = T
         transformer_engine=hardware.transformer_engine,
         layout=layout,
         padding=rules.padding_of(settings, layout),
-        max_length=policy.max_total_sequence_length or min(DEFAULT_MAX_LENGTH, model.max_length),
+        max_length=policy.max_total_sequence_length or min(rules.DEFAULT_MAX_LENGTH, model.max_length),
         batch_size=policy.train_global_batch_size or default_batch_size,
         microbatch_tokens=0,
         kv_cache_tokens=0,

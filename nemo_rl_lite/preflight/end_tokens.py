@@ -7,6 +7,7 @@ from typing import Any
 
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.preflight.weight_files import model_files
 
 SIMILAR_COSINE = 0.997
 """The cosine from which two rows of the head cannot be told apart. Unused tokens all drift the same way.
@@ -18,16 +19,13 @@ _ROWS_AT_ONCE = 16384
 
 def untrained_ends(plan: Plan, tokenizer: Tokenizer, weights: Path) -> Iterator[str]:
     """Yields a warning if the output head cannot tell the end-of-turn token from unused tokens."""
-    if not plan.settings.policy.megatron_cfg.peft.enabled or not tokenizer.ends_of_turn:
+    if not plan.settings.policy.lora.enabled or not tokenizer.ends_of_turn:
         return
-    from nemo_rl_lite.models.hf_reader import HFWeightReader  # which imports torch
-
     token = tokenizer.ends_of_turn[0]
     index = tokenizer.backend.token_to_id(token)
     assert index is not None
     with ExitStack() as stack:
-        head_name = plan.model.names.embedding_weight if plan.model.tied_head else "lm_head.weight"
-        head = HFWeightReader(plan.model, weights, stack).read(head_name)
+        head = _read_head(plan, weights, stack)
         similar = _count_similar_rows(head, plan.model.vocab_size, index, tokenizer.stop_token_ids)
     if similar:
         yield (
@@ -36,6 +34,15 @@ def untrained_ends(plan: Plan, tokenizer: Tokenizer, weights: Path) -> Iterator[
             "to stop. Start from an instruct model, use a template that ends with EOS, "
             "or train without LoRA"
         )
+
+
+def _read_head(plan: Plan, weights: Path, stack: ExitStack) -> Any:
+    from nemo_rl_lite.models.hf_reader import HFWeightReader  # which imports torch
+
+    if plan.traced:
+        return model_files(plan, weights, stack).read_head()
+    head_name = plan.model.names.embedding_weight if plan.model.tied_head else "lm_head.weight"
+    return HFWeightReader(plan.model, weights, stack).read(head_name)
 
 
 def _count_similar_rows(head: Any, vocab_size: int, index: int, stop_ids: frozenset[int]) -> int:

@@ -52,8 +52,9 @@ def find_hardware(settings: Settings) -> tuple[Hardware, list[ConfigIssue]]:
     has_engine = find_spec("transformer_engine") is not None
     # In float32 its matrix multiplies would round to TF32, and its fused attention does not run.
     wants_engine = device == "cuda" and precision == "bfloat16" and settings.policy.kernels.transformer_engine
+    wants_engine = wants_engine and not settings.policy.dtensor_cfg.enabled
     supports_fp8 = wants_engine and (has_engine or settings.dry_run)
-    if settings.policy.megatron_cfg.fp8_cfg.enabled and not supports_fp8:
+    if settings.policy.megatron_cfg.fp8_cfg.enabled and not supports_fp8 and not settings.policy.dtensor_cfg.enabled:
         key = "policy.megatron_cfg.fp8_cfg.enabled"
         fix = f"{key}=false, or {ADD_ENGINE}" if wants_engine else f"{key}=false"
         issues.append(ConfigIssue(key, True, "FP8 needs GPUs, bfloat16 and Transformer Engine.", fix))

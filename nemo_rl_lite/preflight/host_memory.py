@@ -6,7 +6,6 @@ from nemo_rl_lite.errors import ConfigIssue, SettingsError
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import memory
 from nemo_rl_lite.preflight.hardware import host_memory
-from nemo_rl_lite.preflight.memory_model import stages_of
 
 GIB = 2**30
 WORKER_BYTES = {"cuda": 8 * GIB, "cpu": 2 * GIB}
@@ -18,7 +17,7 @@ HEADROOM = 1.25
 
 def node_bytes(plan: Plan) -> dict[str, int]:
     """Returns a node's host memory by purpose, if all its workers are of the pipeline stage that needs most."""
-    worst = max((stage.host() for stage in stages_of(plan)), key=lambda parts: sum(parts.values()))
+    worst = max((stage.host() for stage in memory.stages_of(plan)), key=lambda parts: sum(parts.values()))
     return {name: size * plan.workers_per_node for name, size in worst.items()}
 
 
@@ -45,5 +44,5 @@ def check_this_machine(plan: Plan) -> None:
             f"A save copies {parts['checkpoint'] / GIB:.1f} GiB to host memory. "
             f"The run then needs {needed / GIB:.1f} GiB of it, and this machine has {total / GIB:.1f}."
         )
-        fix = "more nodes, or policy.megatron_cfg.peft.enabled=true, or checkpointing.enabled=false"
+        fix = "more nodes, or policy.lora.enabled=true, or checkpointing.enabled=false"
         raise SettingsError([ConfigIssue("checkpointing.enabled", True, rule, fix)])

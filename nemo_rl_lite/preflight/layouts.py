@@ -5,17 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from pydantic import BaseModel
-
 from nemo_rl_lite.planning.layout import Layout
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import memory, model_rules
-from nemo_rl_lite.preflight.memory_model import stages_of
 from nemo_rl_lite.preflight.rules import MEGATRON, layout_of, padding_of
 
 NODES = "cluster.num_nodes"
 PER_NODE = "cluster.gpus_per_node"
-RECOMPUTE = f"{MEGATRON}.activation_checkpointing"
 SIZES = (
     "policy.sequence_packing.train_mb_tokens",
     "policy.generation.kv_cache_tokens",
@@ -91,13 +87,14 @@ def _simplest(plan: Plan, cluster: Changes, max_bytes: float) -> Changes | None:
     """Returns the layout on this cluster that fits and splits least, and so trains fastest."""
     if _min_state_bytes(plan) > max_bytes * workers_after(plan, cluster):
         return None
-    by_recompute = {recompute: _changed(plan, cluster | {RECOMPUTE: recompute}) for recompute in (False, True)}
+    key = plan.settings.policy.backend.recompute
+    by_recompute = {recompute: _changed(plan, cluster | {key: recompute}) for recompute in (False, True)}
     for candidate in sorted(_candidates(by_recompute[True], max_bytes), key=lambda candidate: candidate.cost):
         base = by_recompute[candidate.recompute]
         if not _may_fit(_with_layout(base, candidate.layouts[-1]), max_bytes):
             continue
         for layout in candidate.layouts:
-            changes = _as_changes(layout) | {RECOMPUTE: candidate.recompute} | cluster
+            changes = _as_changes(plan, layout) | {key: candidate.recompute} | cluster
             if _may_fit(_with_layout(base, layout), max_bytes) and _fits(plan, changes, max_bytes):
                 return changes
     return None
@@ -110,17 +107,18 @@ def _candidates(plan: Plan, max_bytes: float) -> Iterator[_Candidate]:
     workers = cluster.num_nodes * cluster.gpus_per_node
     experts = plan.model.experts.count if plan.model.experts else 1
     for tp, pp in product(_divisors(cluster.gpus_per_node), _divisors(workers)):  # TP stays within a node
-        if workers % (tp * pp) or pp > plan.model.layers:
+        if workers % (tp * pp) or pp > (1 if plan.traced else plan.model.layers):
             continue
         replicas = workers // (tp * pp)
         eps = [ep for ep in _divisors(workers // pp) if experts % ep == 0]
-        cps = [cp for cp in _divisors(replicas) if cp == 1 or plan.max_length // cp >= MIN_CP_TOKENS]
+        cps = [cp for cp in _divisors(replicas) if cp == 1 or (plan.packs and plan.max_length // cp >= MIN_CP_TOKENS)]
+        sp = tp > 1 and not plan.traced  # there, only a check on the workers shows whether a model takes it
         # Recompute and more EP always save memory. So does more CP, once there is any.
-        leanest = (Layout(tp, cp, replicas // cp, tp > 1, pp, eps[-1]) for cp in {1, cps[-1]})
+        leanest = (Layout(tp, cp, replicas // cp, sp, pp, eps[-1]) for cp in {1, cps[-1]})
         if not any(_may_fit(_with_layout(plan, layout), max_bytes) for layout in leanest):
             continue
         for cp, recompute in product(cps, (False, True)):
-            yield _Candidate(recompute, [Layout(tp, cp, replicas // cp, tp > 1, pp, ep) for ep in eps])
+            yield _Candidate(recompute, [Layout(tp, cp, replicas // cp, sp, pp, ep) for ep in eps])
 
 
 def _fits(plan: Plan, changes: Changes, max_bytes: float) -> bool:
@@ -140,6 +138,8 @@ def _fits(plan: Plan, changes: Changes, max_bytes: float) -> bool:
 
 def _min_state_bytes(plan: Plan) -> int:
     """Returns the weights, gradients and optimizer state over all workers, if none repeats another's."""
+    if plan.offloads:
+        return 0
     if plan.trains and not plan.uses_lora:
         return 16 * plan.model.parameters
     dtype_bytes = 2 if plan.precision == "bfloat16" else 4
@@ -148,7 +148,7 @@ def _min_state_bytes(plan: Plan) -> int:
 
 def _may_fit(plan: Plan, max_bytes: float) -> bool:
     """Quicker than `_fits`: it ends at the first stage that is too large."""
-    for stage in stages_of(plan):
+    for stage in memory.stages_of(plan):
         if stage.state() > max_bytes or (plan.trains and sum(stage.training().values()) > max_bytes):
             return False
         if plan.settings.rollout and sum(stage.sampling().values()) > max_bytes:
@@ -161,29 +161,23 @@ def _with_layout(plan: Plan, layout: Layout) -> Plan:
     padding = padding_of(plan.settings, layout)
     cache = memory.least_cache_tokens(plan)
     states = memory.LEAST_STATES if plan.model.recurrent else 0
+    plan = replace(plan, keeps_layers_gathered=False)
     return replace(plan, layout=layout, padding=padding, microbatch_tokens=0, kv_cache_tokens=cache, state_slots=states)
 
 
-def _as_changes(layout: Layout) -> Changes:
+def _as_changes(plan: Plan, layout: Layout) -> Changes:
+    keys = plan.settings.policy.backend
     return {
-        f"{MEGATRON}.tensor_model_parallel_size": layout.tp,
-        f"{MEGATRON}.sequence_parallel": layout.sp,
-        f"{MEGATRON}.context_parallel_size": layout.cp,
+        keys.tp: layout.tp,
+        keys.sp: layout.sp,
+        keys.cp: layout.cp,
         f"{MEGATRON}.pipeline_model_parallel_size": layout.pp,
         f"{MEGATRON}.expert_model_parallel_size": layout.ep,
     }
 
 
 def _changed(plan: Plan, changes: Changes) -> Plan:
-    settings = plan.settings
-    for key, value in changes.items():
-        settings = _with_value(settings, key, value)
-    return replace(plan, settings=settings)
-
-
-def _with_value[Section: BaseModel](section: Section, key: str, value: Any) -> Section:
-    name, _, rest = key.partition(".")
-    return section.model_copy(update={name: _with_value(getattr(section, name), rest, value) if rest else value})
+    return replace(plan, settings=plan.settings.with_values(changes))
 
 
 def _divisors(number: int) -> list[int]:

@@ -11,8 +11,8 @@ from typing import Any
 from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, pages_for
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.preflight.memory_model import Stage, concurrent_sequences, stages_of
-from nemo_rl_lite.preflight.rules import MEGATRON
+from nemo_rl_lite.preflight.dtensor_memory import ShardedModel
+from nemo_rl_lite.preflight.memory_model import Stage
 
 USABLE = {"cuda": 0.85, "cpu": 0.6}
 """The rest is for the libraries, fragmentation and the estimate's own error; on CPU, for the driver too."""
@@ -24,6 +24,13 @@ MIN_CACHED_SEQUENCES = 64
 """The KV cache holds this many sequences even if a step has fewer, for validation's sake."""
 LEAST_STATES = 2
 """A prompt's and a sequence's."""
+
+
+def stages_of(plan: Plan) -> list[Stage | ShardedModel]:
+    """Returns the estimate for a worker of each pipeline stage."""
+    if plan.traced:
+        return [ShardedModel(plan, plan.traced)]
+    return [Stage(plan, at, layers) for at, layers in enumerate(plan.layout.stages(plan.model.layers))]
 
 
 def training_bytes(plan: Plan) -> dict[str, int]:
@@ -49,10 +56,17 @@ def least_cache_tokens(plan: Plan) -> int:
 
 def with_sizes(plan: Plan) -> Plan:
     """Chooses the sizes of the microbatch, the KV cache and the state cache where the user has not."""
-    plan = replace(plan, keeps_cache=False)
+    plan = replace(plan, keeps_cache=False, keeps_layers_gathered=False)
     plan = replace(plan, microbatch_tokens=_microbatch_tokens(plan))
-    if not plan.settings.rollout:
-        return plan
+    if plan.settings.rollout:
+        plan = _with_caches(plan)
+    gathered = replace(plan, keeps_layers_gathered=True)
+    if plan.traced and not plan.offloads and peak_bytes(gathered) <= usable_bytes(plan):
+        return gathered
+    return plan
+
+
+def _with_caches(plan: Plan) -> Plan:
     plan = replace(plan, kv_cache_tokens=0, state_slots=0)
     if plan.model.recurrent:
         plan = replace(plan, state_slots=_state_slots(plan))
@@ -103,7 +117,7 @@ def _state_slots(plan: Plan) -> int:
     return max(LEAST_STATES, int(wanted * min(shares)))
 
 
-def _room(stage: Stage) -> int:
+def _room(stage: Stage | ShardedModel) -> int:
     return int(usable_bytes(stage.plan) - _sum(stage.sampling()))
 
 
@@ -146,10 +160,11 @@ def what_to_lower(plan: Plan, phase: str) -> tuple[str, object]:
         return "policy.generation.kv_cache_tokens", max(least_cache_tokens(plan), plan.kv_cache_tokens // 2)
     if plan.microbatch_tokens > plan.longest_row_tokens:
         return "policy.sequence_packing.train_mb_tokens", max(plan.longest_row_tokens, plan.microbatch_tokens // 2)
-    if phase == "training" and not plan.settings.policy.megatron_cfg.activation_checkpointing:
-        return f"{MEGATRON}.activation_checkpointing", "true"
-    more_ranks = f"{MEGATRON}.context_parallel_size={2 * plan.layout.cp}"
-    return "policy.max_total_sequence_length", f"{plan.max_length // 2}, or {more_ranks}"
+    backend = plan.settings.policy.backend
+    if phase == "training" and not plan.recomputes:
+        return backend.recompute, "true"
+    more_ranks = f", or {backend.cp}={2 * plan.layout.cp}" if plan.packs else ""
+    return "policy.max_total_sequence_length", f"{plan.max_length // 2}{more_ranks}"
 
 
 def _as_overrides(changes: dict[str, Any]) -> str:
@@ -168,7 +183,7 @@ def _sum(parts: dict[str, int]) -> int:
 def _wanted_sequences_and_prompts(plan: Plan) -> tuple[int, int]:
     rollout = plan.settings.rollout
     assert rollout
-    sequences = max(MIN_CACHED_SEQUENCES, concurrent_sequences(plan))
+    sequences = max(MIN_CACHED_SEQUENCES, plan.concurrent_sequences)
     return sequences, sequences // rollout.num_generations_per_prompt + 1
 
 
@@ -177,6 +192,8 @@ def _wanted_cache_tokens(plan: Plan) -> int:
     rollout = plan.settings.rollout
     assert rollout
     sequences, prompts = _wanted_sequences_and_prompts(plan)
+    if not plan.packs:
+        return sequences * plan.max_length
     unshared_tokens = plan.max_new_tokens if rollout.max_rollout_turns == 1 else plan.max_length
     prompt_pages = prompts * pages_for(plan.max_length)
     completion_pages = sequences * (pages_for(unshared_tokens + plan.decode_steps_per_sync) + 2)

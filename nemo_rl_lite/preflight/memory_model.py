@@ -1,9 +1,8 @@
-"""The bytes of the tensors that one worker holds at its peak. Experts are taken to be evenly loaded."""
+"""The bytes of the tensors that one of Megatron's workers holds at its peak. Experts are taken to be evenly loaded."""
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from math import ceil
 from typing import NamedTuple
 
 from nemo_rl_lite.models.architecture import Block
@@ -19,17 +18,6 @@ class ParameterCounts(NamedTuple):
     dense: int
     """Those that DP and CP replicate."""
     experts: int
-
-
-def concurrent_sequences(plan: Plan) -> int:
-    """Returns how many sequences one worker decodes at once."""
-    rollout = plan.settings.rollout
-    assert rollout
-    return min(plan.decode_rows, ceil(rollout.samples_per_step / plan.layout.replicas))
-
-
-def stages_of(plan: Plan) -> list["Stage"]:
-    return [Stage(plan, at, layers) for at, layers in enumerate(plan.layout.stages(plan.model.layers))]
 
 
 @dataclass(frozen=True)
@@ -55,7 +43,7 @@ class Stage:
         prefill = max(prefill, tokens * self._scan_bytes_per_token)
         logits = 0
         if self._is_last:
-            logits = concurrent_sequences(plan) * self._vocab_shard * plan.layout.tp * 2 * self._dtype_bytes
+            logits = plan.concurrent_sequences * self._vocab_shard * plan.layout.tp * 2 * self._dtype_bytes
         parts = self._resident()
         if not plan.frees_gradients:
             parts["gradients"] = self._gradient_bytes
@@ -79,8 +67,8 @@ class Stage:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        planes, heads, size = self.plan.model.cache_shape(self.plan.layout.tp)
-        return self._counts[Block.ATTENTION] * planes * heads * size * self._dtype_bytes
+        shape = self.plan.model.attention_shape(0, self.plan.layout.tp)
+        return self._counts[Block.ATTENTION] * shape.cached_numbers * self._dtype_bytes
 
     @property
     def bytes_per_state(self) -> int:
@@ -136,7 +124,7 @@ class Stage:
         experts = plan.model.experts
         if not experts:
             return 0
-        sequences = concurrent_sequences(plan) * plan.layout.ep // (plan.layout.tp * plan.layout.pp)
+        sequences = plan.concurrent_sequences * plan.layout.ep // (plan.layout.tp * plan.layout.pp)
         return sequences * experts.top_k * (3 * experts.size + plan.model.hidden_size) * self._dtype_bytes
 
     def _mlp_units(self, layer: int) -> int:
@@ -188,7 +176,7 @@ class Stage:
         dense = 0
         for block, (projections, split_by_tp) in sizes.items():
             dense += self._counts[block] * (projections * model.hidden_size + split_by_tp // plan.layout.tp)
-        lora_rank = plan.settings.policy.megatron_cfg.peft.dim
+        lora_rank = plan.settings.policy.lora.dim
         return ParameterCounts(lora_rank * dense, lora_rank * experts)
 
     @property
@@ -253,7 +241,7 @@ class Stage:
         tokens = self._tokens
         microbatches_in_flight = plan.layout.pp - self.index
         by_layer = [self._saved_per_token(layer) for layer in self.layers]
-        if plan.settings.policy.megatron_cfg.activation_checkpointing:
+        if plan.recomputes:
             layer_inputs = microbatches_in_flight * len(by_layer) * hidden // plan.layout.sequence_shards
             saved = layer_inputs * dtype_bytes + max(by_layer)
         else:

@@ -1,18 +1,17 @@
 """Checks the settings against the model's architecture."""
 
 from collections.abc import Iterator
+from math import gcd
 
 from nemo_rl_lite.config.settings import Settings
-from nemo_rl_lite.errors import ConfigIssue, UserError
-from nemo_rl_lite.models import hub
+from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.models.architecture import Architecture
-from nemo_rl_lite.models.families import read_architecture
+from nemo_rl_lite.models.traced import TracedModel
 from nemo_rl_lite.planning.layout import FP8_BLOCKS
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight import memory
 from nemo_rl_lite.preflight.rules import MEGATRON, issue_with_value, layout_of
 
-EXAMPLE = "policy.model_name=Qwen/Qwen2.5-1.5B-Instruct"
 ROUTER_SETTINGS = {
     f"{MEGATRON}.freeze_moe_router": "false",
     f"{MEGATRON}.moe_aux_loss_coeff": "0",
@@ -20,20 +19,40 @@ ROUTER_SETTINGS = {
 }
 
 
-def read_model(settings: Settings) -> tuple[Architecture | None, list[ConfigIssue]]:
-    name = settings.policy.model_name
-    try:
-        if not name:
-            raise UserError("A model is required: a hub id or a folder.")
-        config = hub.find_file(name, "config.json")
-        if config is None:
-            raise UserError(f"{name} has no config.json.")
-        return read_architecture(config), []
-    except UserError as error:
-        return None, [ConfigIssue("policy.model_name", name, str(error), f"name another, as in {EXAMPLE}")]
-
-
 def check_model(settings: Settings, model: Architecture) -> Iterator[ConfigIssue]:
+    if isinstance(model, TracedModel):
+        yield from _check_on_dtensor(settings, model)
+    else:
+        yield from _check_on_megatron(settings, model)
+    length = settings.policy.max_total_sequence_length
+    if length and length > model.max_length:
+        rule = f"The model takes at most {model.max_length} tokens."
+        if isinstance(model, TracedModel) and model.changes_with_length:
+            rule = f"Beyond {model.max_length} tokens the model changes how it encodes all earlier positions."
+        yield issue_with_value(settings, "policy.max_total_sequence_length", rule, model.max_length)
+
+
+def _check_on_dtensor(settings: Settings, model: TracedModel) -> Iterator[ConfigIssue]:
+    keys = settings.policy.backend
+    layout = layout_of(settings)
+    undivided = [description for description, count in model.tp_counts.items() if count % layout.tp]
+    if layout.tp > 1 and model.why_no_tp:
+        yield issue_with_value(settings, keys.tp, model.why_no_tp, 1)
+    elif undivided:
+        common = gcd(*model.tp_counts.values())
+        working = next(size for size in range(layout.tp, 0, -1) if common % size == 0)
+        yield issue_with_value(settings, keys.tp, f"It must divide the model's {undivided[0]}.", working)
+    if model.why_plain:
+        rule = f"It needs packed samples, and this model runs the plain way, as {model.why_plain}."
+        if layout.cp > 1:
+            yield issue_with_value(settings, keys.cp, rule, 1)
+        if layout.sp:
+            yield issue_with_value(settings, keys.sp, rule, "false")
+    if settings.policy.lora.enabled and not model.adapted:
+        yield issue_with_value(settings, "policy.lora.enabled", "The model has no linear layer to adapt.", "false")
+
+
+def _check_on_megatron(settings: Settings, model: Architecture) -> Iterator[ConfigIssue]:
     megatron = settings.policy.megatron_cfg
     tp = megatron.tensor_model_parallel_size
     if rule := _tp_rule(model, tp):
@@ -43,10 +62,6 @@ def check_model(settings: Settings, model: Architecture) -> Iterator[ConfigIssue
         yield from _check_fp8_shapes(model, tp, megatron.fp8_cfg.fp8_recipe)
     yield from _check_recurrent_layers(settings, model)
     yield from _check_stages_and_experts(settings, model)
-    length = settings.policy.max_total_sequence_length
-    if length and length > model.max_length:
-        rule = f"The model takes at most {model.max_length} tokens."
-        yield issue_with_value(settings, "policy.max_total_sequence_length", rule, model.max_length)
 
 
 def check_sizes(plan: Plan) -> Iterator[ConfigIssue]:

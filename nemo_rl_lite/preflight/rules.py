@@ -2,22 +2,28 @@
 
 from collections.abc import Iterator
 
+from nemo_rl_lite.config.policy import MEGATRON_BACKEND
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.planning.layout import Layout, Padding, round_up
 from nemo_rl_lite.preflight.unused_settings import check_unused
 
 MEGATRON = "policy.megatron_cfg"
+DEFAULT_MAX_LENGTH = 2048
 
 
 def layout_of(settings: Settings, world_size: int = 0) -> Layout:
-    megatron = settings.policy.megatron_cfg
-    tp = megatron.tensor_model_parallel_size
-    cp = megatron.context_parallel_size
-    pp = megatron.pipeline_model_parallel_size
-    dp = max(1, world_size // (tp * cp * pp))
-    sp = megatron.sequence_parallel and tp > 1
-    return Layout(tp, cp, dp, sp, pp, megatron.expert_model_parallel_size)
+    """Reads the sizes of the backend in use, and never the other's. The padding follows from the result alone."""
+    backend = settings.policy.backend
+    tp = settings.at(backend.tp)
+    cp = settings.at(backend.cp)
+    sp = settings.at(backend.sp) and tp > 1
+    pp = 1
+    ep = 1
+    if backend is MEGATRON_BACKEND:
+        pp = settings.policy.megatron_cfg.pipeline_model_parallel_size
+        ep = settings.policy.megatron_cfg.expert_model_parallel_size
+    return Layout(tp, cp, max(1, world_size // (tp * cp * pp)), sp, pp, ep)
 
 
 def padding_of(settings: Settings, layout: Layout) -> Padding:
@@ -46,9 +52,9 @@ def _check_training(settings: Settings) -> Iterator[ConfigIssue]:
         rule = f"It must be a multiple of {layout.least_divisor} = {layout.divisor_derivation}."
         working = f"{round_up(divisor, layout.least_divisor)}, or leave it unset"
         yield issue_with_value(settings, "policy.make_sequence_length_divisible_by", rule, working)
-    if megatron.optimizer.min_lr > megatron.optimizer.lr:
-        rule = f"It is above the peak rate, {megatron.optimizer.lr}."
-        yield issue_with_value(settings, f"{MEGATRON}.optimizer.min_lr", rule, 0)
+    optimizer = settings.policy.optimizer
+    if optimizer.min_lr > optimizer.lr:
+        yield issue_with_value(settings, "policy.optimizer.min_lr", f"It is above the peak rate, {optimizer.lr}.", 0)
     ddp = megatron.distributed_data_parallel_config
     if ddp.overlap_param_gather and not ddp.overlap_grad_reduce:
         key = f"{MEGATRON}.distributed_data_parallel_config.overlap_grad_reduce"

@@ -1,12 +1,14 @@
-"""Unknown keys, wrong types and values out of range."""
+"""Unknown keys, wrong types, values out of range, and settings that have two keys."""
 
 import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
 from pydantic import ValidationError
 
+from nemo_rl_lite.config.aliases import MEGATRON_KEYS, is_given, unwritten_keys
 from nemo_rl_lite.config.data import as_one_source
 from nemo_rl_lite.config.settings import Settings, leaves
 from nemo_rl_lite.errors import ConfigIssue
@@ -21,7 +23,8 @@ def parse_settings(given: Mapping[str, Any]) -> tuple[Settings, list[ConfigIssue
         data |= {role: as_one_source(data[role]) for role in ("train", "validation") if role in data}
     while True:
         try:
-            return Settings.model_validate(given), list(issues.values())
+            settings = Settings.model_validate(given)
+            break
         except ValidationError as error:
             for problem in error.errors():
                 path = _path_of_setting(problem["loc"])
@@ -31,6 +34,20 @@ def parse_settings(given: Mapping[str, Any]) -> tuple[Settings, list[ConfigIssue
                 value = _pop(given, path)
                 is_unknown = problem["type"] in ("extra_forbidden", "invalid_key")
                 issues[key] = _unknown(key, value) if is_unknown else _invalid(key, value, problem)
+    settings = settings.with_values({other: settings.at(key) for other, key in unwritten_keys(given).items()})
+    for key, other in MEGATRON_KEYS.items():
+        if settings.at(key) != settings.at(other):
+            rule = f"It is the same setting as {other}, which is {settings.at(other)}."
+            issues[key] = ConfigIssue(key, settings.at(key), rule, "leave one of them out.")
+    return settings, list(issues.values())
+
+
+def as_typed(issue: ConfigIssue, given: Mapping[str, Any]) -> ConfigIssue:
+    """Returns the issue under Megatron's key for its setting, if that is the one that was given."""
+    if issue.key not in MEGATRON_KEYS or is_given(given, issue.key):
+        return issue
+    typed = MEGATRON_KEYS[issue.key]
+    return replace(issue, key=typed, fix=issue.fix.replace(issue.key, typed))
 
 
 def _path_of_setting(location: tuple[Any, ...]) -> tuple[Any, ...]:

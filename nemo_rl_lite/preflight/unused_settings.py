@@ -1,8 +1,11 @@
 """Refuses a setting that would have no effect, so that none is accepted and then ignored."""
 
 from collections.abc import Iterator
+from dataclasses import astuple
 
 from nemo_rl_lite.algorithms import ALGORITHMS
+from nemo_rl_lite.config.aliases import MEGATRON_KEYS
+from nemo_rl_lite.config.policy import DTENSOR_BACKEND, MEGATRON_BACKEND
 from nemo_rl_lite.config.settings import Settings, is_under, leaves
 from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.rewards.reward import JUDGE
@@ -18,16 +21,30 @@ def check_unused(settings: Settings) -> Iterator[ConfigIssue]:
         *_by_algorithm(settings),
         *_in_env(settings),
         *_without_validation(settings),
-        *_in_megatron(settings),
+        *_of_the_other_backend(settings),
+        *_in_training(settings),
         *_in_checkpointing(settings),
         *_in_cluster_and_logger(settings),
     ]
+    counterparts = _counterparts(settings)
     for key, field in leaves().items():
+        if key in MEGATRON_KEYS.values() or key == "policy.dtensor_cfg.enabled":
+            continue  # these serve both backends
         cause = next((cause for prefix, cause in unused if is_under(key, prefix)), None)
         if cause and settings.at(key) != field.default:
             default = "null" if field.default is None else str(field.default).lower()
             rule = f"It has no effect with {cause}."
-            yield ConfigIssue(key, settings.at(key), rule, f"leave it out, or {key}={default}")
+            fix = f"leave it out, or {key}={default}"
+            if key in counterparts:
+                fix += f"; the backend in use takes {counterparts[key]}={str(settings.at(key)).lower()}"
+            yield ConfigIssue(key, settings.at(key), rule, fix)
+
+
+def _counterparts(settings: Settings) -> dict[str, str]:
+    """Returns the keys of the backend in use, by those that mean the same in the other."""
+    in_use = settings.policy.backend
+    other = DTENSOR_BACKEND if in_use is MEGATRON_BACKEND else MEGATRON_BACKEND
+    return dict(zip(astuple(other), astuple(in_use), strict=True))
 
 
 def _by_algorithm(settings: Settings) -> Unused:
@@ -64,16 +81,24 @@ def _without_validation(settings: Settings) -> Unused:
         yield "checkpointing.metric_name", cause
 
 
-def _in_megatron(settings: Settings) -> Unused:
-    megatron = settings.policy.megatron_cfg
-    if not megatron.fp8_cfg.enabled:
+def _of_the_other_backend(settings: Settings) -> Unused:
+    if not settings.policy.dtensor_cfg.enabled:
+        yield "policy.dtensor_cfg", "the Megatron backend, which this run takes unless policy.dtensor_cfg.enabled=true"
+        return
+    for key in ("policy.megatron_cfg", "policy.router_replay", "policy.generation.recurrent_states"):
+        yield key, "the DTensor backend, which this run takes"
+
+
+def _in_training(settings: Settings) -> Unused:
+    policy = settings.policy
+    if not policy.megatron_cfg.fp8_cfg.enabled:
         yield "policy.megatron_cfg.fp8_cfg", "fp8_cfg.enabled=false"
-    if not megatron.peft.enabled:
-        yield "policy.megatron_cfg.peft", "peft.enabled=false"
-    if megatron.scheduler.lr_decay_style == "constant":
-        yield "policy.megatron_cfg.scheduler.lr_decay_iters", "lr_decay_style=constant"
-        if megatron.optimizer.min_lr != megatron.optimizer.lr:
-            yield "policy.megatron_cfg.optimizer.min_lr", "lr_decay_style=constant"
+    if not policy.lora.enabled:
+        yield "policy.lora", "lora.enabled=false (peft.enabled=false)"
+    if policy.scheduler.lr_decay_style == "constant":
+        yield "policy.scheduler.lr_decay_iters", "lr_decay_style=constant"
+        if policy.optimizer.min_lr != policy.optimizer.lr:
+            yield "policy.optimizer.min_lr", "lr_decay_style=constant"
 
 
 def _in_checkpointing(settings: Settings) -> Unused:

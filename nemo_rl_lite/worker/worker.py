@@ -2,7 +2,7 @@
 
 import resource
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +18,18 @@ from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, Sto
 from nemo_rl_lite.storage import checksums
 from nemo_rl_lite.storage.atomic_files import naming
 from nemo_rl_lite.worker.backends import GenerationBackend, TrainBackend
-from nemo_rl_lite.worker.megatron.backend import MegatronBackend
 from nemo_rl_lite.worker.ops.peak import peak_flops
+
+
+def backend_class(plan: Plan) -> Callable[[Plan, int, str, Path], TrainBackend]:
+    """Imports only the backend in use, since each takes seconds."""
+    if plan.traced:
+        from nemo_rl_lite.worker.dtensor.backend import DTensorBackend
+
+        return DTensorBackend
+    from nemo_rl_lite.worker.megatron.backend import MegatronBackend
+
+    return MegatronBackend
 
 
 class Worker(GenerationCalls, TrainCalls):
@@ -28,7 +38,7 @@ class Worker(GenerationCalls, TrainCalls):
     def __init__(self, plan: Plan, rank: int, rendezvous: str, model_folder: Path) -> None:
         self.plan = plan
         self.rank = rank
-        self.backend: TrainBackend = MegatronBackend(plan, rank, rendezvous, model_folder)
+        self.backend: TrainBackend = backend_class(plan)(plan, rank, rendezvous, model_folder)
         self.sampler: GenerationBackend = self.backend.build_sampler()
         self._is_sampling = False
         self._stored_logprobs: dict[str, dict[int, np.ndarray]] = {}
@@ -75,7 +85,8 @@ class Worker(GenerationCalls, TrainCalls):
         sums, expert_imbalance = self.backend.forward_backward(microbatches, sampling, loss, denominator)
         started = time.perf_counter()
         grad_norm = self.backend.optimizer_step(learning_rate)
-        torch.cuda.synchronize()
+        if self.plan.device == "cuda":
+            torch.cuda.synchronize()
         return Update(sums, grad_norm, time.perf_counter() - started, self._peak_memory(), expert_imbalance)
 
     def export_weights(self, folder: Path, base_model: str) -> None:

@@ -12,10 +12,10 @@ from rich.text import Text
 from nemo_rl_lite.data.prepare import PreparedData
 from nemo_rl_lite.data.splits import listed
 from nemo_rl_lite.driver.dataloader import DataLoader
-from nemo_rl_lite.driver.microbatching import assign_microbatches
+from nemo_rl_lite.driver.microbatching import assign_for
 from nemo_rl_lite.driver.run_directory import preview_row
 from nemo_rl_lite.driver.tracking.console import printable
-from nemo_rl_lite.planning.packing import group_by_prompt, microbatch_length, segment_lengths, to_segments
+from nemo_rl_lite.planning.packing import group_by_prompt, microbatch_length, pad_rows, segment_lengths, to_segments
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.hardware import missing_for_triton
 from nemo_rl_lite.preflight.host_memory import node_bytes
@@ -33,6 +33,8 @@ def plan_facts(plan: Plan, data: PreparedData) -> dict[str, Any]:
     loader = DataLoader(plan, len(data.train))
     return {
         "parameters": plan.model.parameters,
+        "backend": plan.settings.policy.backend.name,
+        "backend_notes": list(_backend_notes(plan)),
         "device": plan.device,
         "precision": plan.precision,
         "world_size": layout.world_size,
@@ -69,6 +71,7 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
     millions = plan.model.parameters / 1e6
     rows = {
         "Model": f"{plan.model_name}: {millions:,.0f}M parameters in {plan.precision}, {_kernels(plan)}",
+        "Backend": ("\n" + " " * LABEL_WIDTH).join(facts["backend_notes"]),
         "Layout": f"{plan.layout.world_size} x {plan.device} = {plan.layout}",
         "Data": _describe_data(plan, facts),
         "Steps": _describe_steps(plan, facts),
@@ -110,6 +113,32 @@ def first_row(plan: Plan, data: PreparedData) -> Text:
         else:
             shown.append(text)
     return shown
+
+
+def _backend_notes(plan: Plan) -> Iterator[str]:
+    model = plan.traced
+    if not model:
+        yield "Megatron"
+        return
+    yield "DTensor (FSDP2), on the code that comes with the model" if model.runs_remote_code else "DTensor (FSDP2)"
+    if model.why_not_megatron:
+        yield f"Megatron's cannot take this model. {model.why_not_megatron}"
+    if model.why_plain:
+        yield f"The plain way, which is slower, as {model.why_plain}: no packing, and no shared prompts."
+        if plan.settings.rollout:
+            uses = "its own cache" if model.own_cache else "the whole sequence again for each token, which is very slow"
+            yield f"Sampling uses {uses}."
+    else:
+        yield "The model passed the probe: samples are packed, prompts are shared, and sampling is paged."
+        if plan.device == "cuda" and plan.settings.rollout and model.waits_for_host:
+            yield "Its forward pass may wait for the host, so sampling uses no CUDA graphs."
+        wants_flash = plan.device == "cuda" and plan.precision == "bfloat16" and plan.kernels.flash_attention
+        if wants_flash and not plan.uses_gpu_flash_attention:
+            yield "FlashAttention does not take its soft cap or head size, so training attends by matrix multiplies."
+    if plan.uses_lora and model.has_experts_interface:
+        yield "LoRA leaves its routed experts as they are."
+    if plan.offloads and plan.device == "cpu":
+        yield "The device is the CPU, so cpu_offload saves no memory."
 
 
 def _describe_data(plan: Plan, facts: dict[str, Any]) -> str:
@@ -169,7 +198,8 @@ def _kernels(plan: Plan) -> str:
     text = "Transformer Engine" if plan.transformer_engine else "PyTorch's kernels"
     if plan.device == "cpu":
         return text
-    if plan.precision == "bfloat16" and plan.kernels.transformer_engine and not plan.transformer_engine:
+    wants_engine = plan.precision == "bfloat16" and plan.kernels.transformer_engine and not plan.traced
+    if wants_engine and not plan.transformer_engine:
         text += ", as Transformer Engine is not installed"
     off = [name for name, is_on in plan.kernels if not is_on or (name == "cuda_graphs" and not plan.uses_graphs)]
     return f"{text}; without {', '.join(off)}" if off else text
@@ -184,9 +214,12 @@ def _padding_share(plan: Plan, data: PreparedData) -> float:
     samples = _first_samples(plan, data)
     real_tokens = 0
     padded_tokens = 0
-    by_dp_rank = assign_microbatches(samples, plan.padding, plan.microbatch_tokens, plan.layout.dp)
-    for indices in chain.from_iterable(by_dp_rank):
+    for indices in chain.from_iterable(assign_for(plan, samples)):
         microbatch = [samples[index] for index in indices]
+        if not plan.packs:
+            real_tokens += sum(sample.length - 1 for sample in microbatch)
+            padded_tokens += pad_rows(microbatch, plan.padding, plan.least_row, plan.max_length).tokens.size
+            continue
         real_tokens += sum(len(segment.tokens) for segment in to_segments(microbatch))
         length = 0
         for group in group_by_prompt(microbatch):

@@ -1,4 +1,4 @@
-"""The Ray actor around a Worker. Importing this is quick; the actor itself imports Megatron."""
+"""The Ray actor around a Worker. Importing this is quick; the actor itself imports torch."""
 
 import gc
 import importlib
@@ -65,7 +65,7 @@ class Actor:
     def _import_worker(self) -> None:
         try:
             with _without_garbage_collection(), _hiding_modules(UNUSED_BY_WORKERS):
-                importlib.import_module("nemo_rl_lite.worker.worker")
+                importlib.import_module("nemo_rl_lite.worker.worker").backend_class(self.plan)
                 if self.plan.model.rope_needs_transformers:
                     importlib.import_module("transformers.models.auto.modeling_auto")  # reading a config would, later
         except (OSError, ImportError, RuntimeError) as error:

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.errors import UnsupportedModel, UserError
 from nemo_rl_lite.models.architecture import Architecture, Block
 from nemo_rl_lite.models.family import ANY_VALUE, Config, Family, rope_settings
 
@@ -52,7 +52,7 @@ def find_family(model_type: str | None) -> Family | None:
 
 def read_config(config_file: Path) -> dict[str, Any]:
     """Returns the config, with its family's `model_type` in place of an alias."""
-    config = _read_json(config_file)
+    config = read_json(config_file)
     family = find_family(config.get("model_type"))
     if family:
         config["model_type"] = family.model_type
@@ -61,7 +61,7 @@ def read_config(config_file: Path) -> dict[str, Any]:
 
 def read_architecture(config_file: Path) -> Architecture:
     """Returns the model's shape, or refuses a model that would not be computed rightly."""
-    given = _read_json(config_file)
+    given = read_json(config_file)
     family = _supported_family(given.get("model_type"))
     try:
         config = {**family.defaults, **family.flatten_config(given)}
@@ -70,7 +70,7 @@ def read_architecture(config_file: Path) -> Architecture:
     except KeyError as missing:
         raise UserError(f"{config_file} has no {missing}.") from None
     if model.experts and not model.experts.layers:
-        raise UserError(f"This {model.family} model has no layer with experts.")
+        raise UnsupportedModel(f"This {model.family} model has no layer with experts.")
     return model if model.layers_with(Block.MLP) else replace(model, mlp_size=0)
 
 
@@ -83,7 +83,7 @@ def transformers_config(config_file: Path, transformers_type: str) -> Any:
             f"transformers has no model type {transformers_type!r}. Upgrade it, or set `transformers_type` in that "
             "family's file to a type whose config has the same RoPE keys, such as 'llama'."
         )
-    return CONFIG_MAPPING[transformers_type].from_dict(_read_json(config_file) | {"model_type": transformers_type})
+    return CONFIG_MAPPING[transformers_type].from_dict(read_json(config_file) | {"model_type": transformers_type})
 
 
 def config_for_tokenizer(config_file: Path) -> Any:
@@ -100,16 +100,15 @@ def config_for_tokenizer(config_file: Path) -> Any:
     return transformers_config(config_file, _transformers_type(family))
 
 
-def for_export(config: dict[str, Any], precision: str) -> dict[str, Any]:
+def for_export(config: dict[str, Any]) -> dict[str, Any]:
     """Returns an export's config: plain weights, no multi-token prediction (MTP) layers, and no code of its own."""
     config = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
-    changes = {"torch_dtype": precision, "num_nextn_predict_layers": 0, "num_mtp_layers": 0}
     if config.get("text_config"):
-        config["text_config"] = for_export(config["text_config"], precision)
-    return config | {"dtype": precision} | {key: value for key, value in changes.items() if key in config}
+        config["text_config"] = for_export(config["text_config"])
+    return config | {key: 0 for key in ("num_nextn_predict_layers", "num_mtp_layers") if key in config}
 
 
-def _read_json(config_file: Path) -> dict[str, Any]:
+def read_json(config_file: Path) -> dict[str, Any]:
     try:
         return json.loads(config_file.read_bytes())
     except ValueError as error:
@@ -122,7 +121,7 @@ def _supported_family(model_type: str | None) -> Family:
         return found
     types = [family.model_type for family in all_families()]
     aliases = [alias for family in all_families() for alias in family.aliases]
-    raise UserError(f"The architecture {model_type!r} is not supported; {', '.join(types + aliases)} are.")
+    raise UnsupportedModel(f"The architecture {model_type!r} is not supported; {', '.join(types + aliases)} are.")
 
 
 def _transformers_type(family: Family) -> str:
@@ -185,10 +184,10 @@ def _fp8_block(family: Family, config: Config) -> tuple[int, int] | None:
 def _refuse_unsupported(family: Family, config: Config) -> None:
     rope = rope_settings(config)
     if _rope_type(rope) not in ROPE_TYPES:
-        raise UserError(f"The RoPE type {_rope_type(rope)!r} is not supported; {', '.join(ROPE_TYPES)} are.")
+        raise UnsupportedModel(f"The RoPE type {_rope_type(rope)!r} is not supported; {', '.join(ROPE_TYPES)} are.")
     for key, supported in {**SUPPORTED_VALUES, **family.supported_values}.items():
         found = rope.get(key, config.get(key))
         if supported is not ANY_VALUE and found not in (supported, None):
-            raise UserError(f"The model's config has {key}={found!r}, and only {supported!r} is supported.")
+            raise UnsupportedModel(f"The model's config has {key}={found!r}, and only {supported!r} is supported.")
     if not all(name.endswith("ForCausalLM") for name in config.get("architectures") or []):
         raise UserError(f"The model is a {config['architectures'][0]}, not a causal language model.")

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import inf
 
-from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.errors import UnsupportedModel
 from nemo_rl_lite.models.architecture import Architecture, Block, Recurrent, TensorNames
 from nemo_rl_lite.models.families import deepseek_v3
 from nemo_rl_lite.models.family import ANY_VALUE, Config, Family
@@ -34,9 +34,11 @@ def flatten_config(config: Config) -> Config:
 def parse_config(config: Config, model: Architecture) -> Architecture:
     # transformers 5.17 also clamps the time step at `time_step_min`, which NVIDIA's own code uses only to initialise.
     if config["time_step_limit"] not in NO_TIME_STEP_LIMIT:
-        raise UserError(f"The model's config has time_step_limit={config['time_step_limit']}, and none is supported.")
+        raise UnsupportedModel(
+            f"The model's config has time_step_limit={config['time_step_limit']}, and none is supported."
+        )
     if unknown := set(config["layers_block_type"]) - set(BLOCKS):
-        raise UserError(f"The model's config has a layer of the unknown type {min(unknown)!r}.")
+        raise UnsupportedModel(f"The model's config has a layer of the unknown type {min(unknown)!r}.")
     model = replace(
         model,
         single_blocks=tuple(BLOCKS[name] for name in config["layers_block_type"]),

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.errors import UnsupportedModel
 from nemo_rl_lite.models.architecture import Architecture, Recurrent, TensorNames
 from nemo_rl_lite.models.family import ANY_VALUE, Config, Family, rope_settings
 
@@ -36,7 +36,7 @@ def _recurrent_layers(config: Config, layers: int) -> tuple[int, ...]:
     if not types:
         return tuple(layer for layer in range(layers) if (layer + 1) % config["full_attention_interval"])
     if unknown := set(types) - set(IS_RECURRENT):
-        raise UserError(f"The model's config has a layer of the unknown type {min(unknown)!r}.")
+        raise UnsupportedModel(f"The model's config has a layer of the unknown type {min(unknown)!r}.")
     return tuple(layer for layer, kind in enumerate(types) if IS_RECURRENT[kind])
 
 

@@ -93,7 +93,9 @@ class ChunkContext(AttentionContext):
         if self.is_empty:
             return
         self.real_tokens = to_device(np.flatnonzero(batch.counts), device)
-        self.rotate = rope.at(to_device(np.concatenate([chunk.positions for chunk in chunks]), device))
+        self._real_positions = to_device(np.concatenate([chunk.positions for chunk in chunks]), device)
+        self._length = len(batch.tokens)
+        self.rotate = rope.at(self._real_positions)
 
         lengths = [chunk.stop - chunk.start for chunk in chunks]
         keys = [chunk.key_slots for chunk in chunks]
@@ -106,6 +108,10 @@ class ChunkContext(AttentionContext):
             in_reach = _last(keys, [length + window - 1 for length in lengths])
             self.windowed = SpanAttention(_spans(lengths, in_reach), None, kernel, rope, window)
 
+    @property
+    def positions(self) -> Tensor:
+        return self._real_positions.new_zeros(self._length).index_copy_(0, self.real_tokens, self._real_positions)
+
     def recur(self, inputs: RecurrentInputs) -> Tensor:
         assert self.recurrence
         return self.recurrence.outputs(inputs)
@@ -115,8 +121,9 @@ class ChunkContext(AttentionContext):
         if self.is_empty:
             return out
         real = self.real_tokens
-        keys = self.kv_cache.data[layer.index, 0]
-        values = self.kv_cache.data[layer.index, -1]
+        planes = self.kv_cache.of_layer(layer.index)
+        keys = planes[0]
+        values = planes[-1]
         values[self.new_slots] = value[real]  # first, as MLA's cache has one plane for both
         keys[self.new_slots] = self.rotate(key[real])
         attention = self.windowed if layer.window else self.full

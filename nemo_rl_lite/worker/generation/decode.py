@@ -27,7 +27,7 @@ from nemo_rl_lite.worker.generation.scheduler import SequenceState
 from nemo_rl_lite.worker.generation.token_sampling import sample_tokens
 from nemo_rl_lite.worker.ops.collectives import all_gather, all_reduce, local_shard
 from nemo_rl_lite.worker.ops.device import to_device, uses_triton
-from nemo_rl_lite.worker.ops.matmul import product
+from nemo_rl_lite.worker.ops.head import OutputLayer
 from nemo_rl_lite.worker.ops.routes import chosen_experts, experts_on_host, route_hashes
 
 
@@ -61,7 +61,7 @@ class Decoder:
         self.runner = runner
         self.groups = runner.groups
         self.sampling = sampling
-        self.tile = QueryTile.of(plan)
+        self.tile = QueryTile.of_layers(plan)[0]
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=plan.device)
@@ -158,10 +158,8 @@ class Decoder:
         has_stopped = self.runner.is_stop_token.index_select(0, state[TOKEN]) & (self.step > 0)
         state[LIVE].masked_fill_(has_stopped | (self.step >= state[REMAINING]), 0)
 
-    def _sample(self, hidden: Tensor, head: Tensor) -> tuple[Tensor, Tensor]:
-        if self.plan.layout.sp:
-            hidden = all_gather(hidden, self.groups.tp)
-        logits = all_gather(product(hidden, head.T), self.groups.tp, dim=1)
+    def _sample(self, hidden: Tensor, head: OutputLayer) -> tuple[Tensor, Tensor]:
+        logits = all_gather(head.logits(hidden), self.groups.tp, dim=1)
         state = self.state
         return sample_tokens(logits, self.sampling, state[SEED], state[SUFFIX_LENGTH], self.plan.kernels.fused_head)
 

@@ -32,9 +32,10 @@ TILE_COUNT = 9
 """In its first entry."""
 FIELD_COUNT = 10
 
-# An MLA head is four times as wide as a usual one, so its tiles are smaller.
+# An MLA head is four times as wide as a usual one, as are some of Gemma 4's, so their tiles are smaller.
+WIDE_HEAD = 256
 MLA_TILE_HEADS = 16
-MLA_TILE_QUERIES = 32
+WIDE_TILE_QUERIES = 32
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,17 @@ class QueryTile:
     queries: int
 
     @classmethod
-    def of(cls, plan: Plan) -> "QueryTile":
-        heads = plan.model.heads // plan.layout.tp
-        if plan.model.latent:
-            return cls(max(count for count in range(1, MLA_TILE_HEADS + 1) if heads % count == 0), MLA_TILE_QUERIES)
-        _, kv_heads, _ = plan.model.cache_shape(plan.layout.tp)
-        return cls(heads // kv_heads, max(TILE_QUERIES, heads // kv_heads))
+    def of_layers(cls, plan: Plan) -> list["QueryTile"]:
+        """Returns a tile for each layer. All hold the same number of sequences."""
+        model = plan.model
+        shapes = [model.attention_shape(layer, plan.layout.tp) for layer in range(model.layers)]
+        if model.latent:
+            heads = max(count for count in range(1, MLA_TILE_HEADS + 1) if shapes[0].heads % count == 0)
+            return [cls(heads, WIDE_TILE_QUERIES)] * model.layers
+        sharing = [shape.heads // shape.kv_heads for shape in shapes]
+        room = [WIDE_TILE_QUERIES if shape.head_size > WIDE_HEAD else TILE_QUERIES for shape in shapes]
+        sequences = max(1, min(queries // heads for queries, heads in zip(room, sharing, strict=True)))
+        return [cls(heads, heads * sequences) for heads in sharing]
 
     @property
     def sequences(self) -> int:

@@ -1,5 +1,7 @@
 """The memory of the paged KV cache and of the recurrent states. The scheduler decides who owns which page and slot."""
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
@@ -34,15 +36,20 @@ class _MovableMemory:
 
 
 class KVCache(_MovableMemory):
-    """One stage's keys and values, in `data` of [attention layers, planes, slots, KV heads, head size].
-
-    The planes are keys and values, or MLA's one latent vector.
-    """
+    """One stage's keys and values, layer after layer. The layers may differ in shape."""
 
     def __init__(self, plan: Plan, stage: int) -> None:
-        planes, kv_heads, head_size = plan.model.cache_shape(plan.layout.tp)
-        shape = (_layers_with(Block.ATTENTION, plan, stage), planes, plan.kv_cache_tokens, kv_heads, head_size)
-        super().__init__(plan, shape, getattr(torch, plan.precision))
+        layers = _layers_with(Block.ATTENTION, plan, stage)
+        self.layer_shapes = [plan.model.attention_shape(layer, plan.layout.tp) for layer in layers]
+        self.starts = list(accumulate((shape.cached_numbers for shape in self.layer_shapes), initial=0))
+        """Where each layer starts in `data`, in units of one number for each slot."""
+        super().__init__(plan, (self.starts[-1], plan.kv_cache_tokens), getattr(torch, plan.precision))
+
+    def of_layer(self, layer: int) -> Tensor:
+        """Returns a view of [planes, slots, KV heads, head size]."""
+        shape = self.layer_shapes[layer]
+        numbers = self.data[self.starts[layer] : self.starts[layer + 1]]
+        return numbers.view(shape.planes, -1, shape.kv_heads, shape.head_size)
 
 
 class StateCache(_MovableMemory):
@@ -51,7 +58,7 @@ class StateCache(_MovableMemory):
     def __init__(self, plan: Plan, stage: int) -> None:
         assert plan.model.recurrent
         self.recurrent = plan.model.recurrent.shard(plan.layout.tp)
-        shape = (_layers_with(Block.RECURRENT, plan, stage), plan.state_slots, self.recurrent.state_size)
+        shape = (len(_layers_with(Block.RECURRENT, plan, stage)), plan.state_slots, self.recurrent.state_size)
         super().__init__(plan, shape, torch.float32)
 
     def read(self, layer: int, slots: Tensor) -> State:
@@ -79,5 +86,5 @@ class StateCache(_MovableMemory):
         )
 
 
-def _layers_with(block: Block, plan: Plan, stage: int) -> int:
-    return len(plan.model.layers_with(block, plan.layout.stages(plan.model.layers)[stage]))
+def _layers_with(block: Block, plan: Plan, stage: int) -> list[int]:
+    return plan.model.layers_with(block, plan.layout.stages(plan.model.layers)[stage])

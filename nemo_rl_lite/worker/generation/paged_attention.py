@@ -38,7 +38,7 @@ class PrefillContext(PackedAttentionContext):
         return self.recurrence.outputs(inputs)
 
     def store_kv(self, layer: AttentionLayer, *planes: Tensor) -> None:
-        self.kv_cache.data[layer.index][:, self.token_slots] = torch.stack(planes)[:, self.real_tokens]
+        self.kv_cache.of_layer(layer.index)[:, self.token_slots] = torch.stack(planes)[:, self.real_tokens]
 
 
 class TritonDecodeContext(AttentionContext):
@@ -58,7 +58,8 @@ class TritonDecodeContext(AttentionContext):
         self.rope = rope
         self.states = states
         self.architecture = kv_cache.plan.model
-        self.tile = QueryTile.of(kv_cache.plan)
+        self.tiles = QueryTile.of_layers(kv_cache.plan)
+        self.starts = kv_cache.starts
         self.step = paged_attention_kernels.DecodeStep(
             anchor=kv_cache.anchor,
             cache_offset=kv_cache.offset,
@@ -67,12 +68,16 @@ class TritonDecodeContext(AttentionContext):
             page_tables=page_tables,
         )
 
+    @property
+    def positions(self) -> Tensor:
+        return self.step.state[PREFIX_LENGTH] + self.step.state[SUFFIX_LENGTH]
+
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         rope = self.rope
         mla = self.architecture.latent
         if mla:
             query = self.kernels.append_latent(
-                self.step, layer.index, query, key, rope.frequencies, mla, rope.attention_factor
+                self.step, self.starts[layer.index], query, key, rope.frequencies, mla, rope.attention_factor
             )
             return self._attend(layer, query, value_size=mla.rank)
         query = query.unflatten(1, (key.shape[1], -1))
@@ -92,7 +97,7 @@ class TritonDecodeContext(AttentionContext):
     ) -> Tensor:
         query = self.kernels.append(
             self.step,
-            layer.index,
+            self.starts[layer.index],
             q=query,
             k=key,
             v=value,
@@ -105,7 +110,15 @@ class TritonDecodeContext(AttentionContext):
 
     def _attend(self, layer: AttentionLayer, query: Tensor, value_size: int | None = None) -> Tensor:
         return self.kernels.attend(
-            self.step, layer.index, query, self.tile, self.rope.softmax_scale, layer.window, layer.sinks, value_size
+            self.step,
+            self.starts[layer.index],
+            query,
+            self.tiles[layer.index],
+            self.rope.softmax_scale,
+            layer.window,
+            layer.sinks,
+            value_size,
+            self.architecture.attention_soft_cap,
         )
 
 
@@ -120,7 +133,8 @@ class TorchDecodeContext(AttentionContext):
     ) -> None:
         super().__init__()
         self.kv_cache = kv_cache
-        self.rotate = rope.at(state[PREFIX_LENGTH] + state[SUFFIX_LENGTH])
+        self._positions = state[PREFIX_LENGTH] + state[SUFFIX_LENGTH]
+        self.rotate = rope.at(self._positions)
         host_state = state.cpu().numpy()
         host_tables = page_tables.cpu().numpy()
         self.recurrence = DecodeRecurrence(host_state, states) if states else None
@@ -160,13 +174,18 @@ class TorchDecodeContext(AttentionContext):
             window_spans = Spans(sequences, window_keys, one_query_each, lengths.sum(1))
             self.windowed = SpanAttention(window_spans, None, kernel, rope)
 
+    @property
+    def positions(self) -> Tensor:
+        return self._positions
+
     def recur(self, inputs: RecurrentInputs) -> Tensor:
         assert self.recurrence
         return self.recurrence.outputs(inputs)
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        keys = self.kv_cache.data[layer.index, 0]
-        values = self.kv_cache.data[layer.index, -1]
+        planes = self.kv_cache.of_layer(layer.index)
+        keys = planes[0]
+        values = planes[-1]
         values[self.new_slots] = value  # first, as MLA's cache has one plane for both
         keys[self.new_slots] = self.rotate(key)
         attention = self.windowed if layer.window else self.full

@@ -45,15 +45,15 @@ class DecodeStep:
     state: Tensor
     page_tables: Tensor
 
-    def kernel_arguments(self, plane: int) -> dict[str, Any]:
-        """Returns what every kernel needs to find a plane of the cache, counted over all layers."""
+    def kernel_arguments(self, start: int) -> dict[str, Any]:
+        """Returns what every kernel needs to find the layer that has this one of the cache's `starts`."""
         batch_size, table_width = self.page_tables.shape
-        return vars(self) | {"plane": plane, "batch_size": batch_size, "table_width": table_width}
+        return vars(self) | {"start": start, "batch_size": batch_size, "table_width": table_width}
 
 
 def append(
     step: DecodeStep,
-    layer: int,
+    start: int,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -71,7 +71,7 @@ def append(
     rotated = q.new_empty(batch_size, kv_heads * rep, size)
     _append[batch_size, kv_heads](
         q, k, v, q.stride(0), q.stride(1), q.stride(2), k.stride(0), k.stride(1), v.stride(0), v.stride(1),
-        rotated, frequencies, factor, q_norm, k_norm, epsilon, **step.kernel_arguments(2 * layer),
+        rotated, frequencies, factor, q_norm, k_norm, epsilon, **step.kernel_arguments(start),
         REP=rep, REP_PAD=triton.next_power_of_2(rep), SIZE=size, SIZE_PAD=triton.next_power_of_2(size),
         HALF=len(frequencies), num_warps=1,
     )  # fmt: skip
@@ -79,13 +79,13 @@ def append(
 
 
 def append_latent(
-    step: DecodeStep, layer: int, q: Tensor, latent: Tensor, frequencies: Tensor, mla: Latent, factor: float
+    step: DecodeStep, start: int, q: Tensor, latent: Tensor, frequencies: Tensor, mla: Latent, factor: float
 ) -> Tensor:
     """Does `append` for MLA, where a token has one `latent` vector for all heads and only its end is rotated."""
     batch_size, heads, _ = q.shape
     rotated = q.new_empty(q.shape)
     _append_latent[batch_size, heads + 1](
-        q.contiguous(), latent.contiguous(), rotated, frequencies, factor, **step.kernel_arguments(layer),
+        q.contiguous(), latent.contiguous(), rotated, frequencies, factor, **step.kernel_arguments(start),
         RANK=mla.rank, RANK_PAD=triton.next_power_of_2(mla.rank),
         ROPE=mla.rope_size, ROPE_PAD=triton.next_power_of_2(mla.rope_size),
         INTERLEAVED=mla.interleaved, num_warps=1,
@@ -95,13 +95,14 @@ def append_latent(
 
 def attend(
     step: DecodeStep,
-    layer: int,
+    start: int,
     q: Tensor,
     tile: QueryTile,
     scale: float,
     window: int | None = None,
     sinks: Tensor | None = None,
     value_size: int | None = None,
+    soft_cap: float | None = None,
 ) -> Tensor:
     """Attends to all that each sequence can see. With a `value_size`, the values are the start of the keys (MLA)."""
     batch_size, heads, key_size = q.shape
@@ -113,8 +114,9 @@ def attend(
     splits = prefix_splits + suffix_splits
     partial = q.new_empty(batch_size, heads, splits, size, dtype=torch.float32)
     partial_lse = partial.new_empty(batch_size, heads, splits)
-    common = step.kernel_arguments(layer if value_size else 2 * layer) | {
+    common = step.kernel_arguments(start) | {
         "WINDOW": window or 0,
+        "SOFT_CAP": float(soft_cap or 0),
         "BLOCK": _key_block(q),
         "REP": tile.heads,
         "SIZE": size,
@@ -154,9 +156,9 @@ def _key_block(q: Tensor) -> int:
 
 
 @triton.jit
-def _head_of_cache(anchor, cache_offset, plane, slots, head, heads, WIDTH: tl.constexpr):
+def _head_of_cache(anchor, cache_offset, start, slots, head, WIDTH: tl.constexpr):
     # Allocations are aligned, which lets the compiler read whole vectors.
-    return anchor + tl.multiple_of(tl.load(cache_offset), 16) + (plane.to(tl.int64) * slots * heads + head) * WIDTH
+    return anchor + tl.multiple_of(tl.load(cache_offset), 16) + start.to(tl.int64) * slots + head * WIDTH
 
 
 @triton.jit
@@ -183,11 +185,11 @@ def _norm_and_rotate(source, target, mask, d, cos, sin, norm, epsilon, SIZE: tl.
     tl.store(target + d, own * cos + other * tl.where(d < HALF, -sin, sin), mask)
 
 
-@triton.jit(do_not_specialize=["plane", "batch_size", "table_width"])
+@triton.jit(do_not_specialize=["start", "batch_size", "table_width"])
 def _append(
     q, k, v, q_stride, q_group_stride, q_head_stride, k_stride, k_head_stride, v_stride, v_head_stride,
     rotated, frequencies, factor, q_norm, k_norm, epsilon,
-    anchor, cache_offset, plane, slots, state, batch_size, page_tables, table_width,
+    anchor, cache_offset, start, slots, state, batch_size, page_tables, table_width,
     REP: tl.constexpr, REP_PAD: tl.constexpr, SIZE: tl.constexpr, SIZE_PAD: tl.constexpr, HALF: tl.constexpr,
 ):  # fmt: skip
     seq = tl.program_id(0).to(tl.int64)
@@ -204,18 +206,18 @@ def _append(
     target = rotated + ((seq * heads + head) * REP + rep) * SIZE
     _norm_and_rotate(source, target, (rep < REP) & (d < SIZE), d, cos, sin, q_norm, epsilon, SIZE, HALF)
 
-    key = _head_of_cache(anchor, cache_offset, plane, slots, head, heads, SIZE) + slot * heads * SIZE
-    value = _head_of_cache(anchor, cache_offset, plane + 1, slots, head, heads, SIZE) + slot * heads * SIZE
+    key = _head_of_cache(anchor, cache_offset, start, slots, head, SIZE) + slot * heads * SIZE
+    value = _head_of_cache(anchor, cache_offset, start + heads * SIZE, slots, head, SIZE) + slot * heads * SIZE
     source = k + seq * k_stride + head * k_head_stride
     _norm_and_rotate(source, key, d < SIZE, d, cos, sin, k_norm, epsilon, SIZE, HALF)
     value_source = v + seq * v_stride + head * v_head_stride + d
     tl.store(value + d, tl.load(value_source, d < SIZE), d < SIZE)
 
 
-@triton.jit(do_not_specialize=["plane", "batch_size", "table_width"])
+@triton.jit(do_not_specialize=["start", "batch_size", "table_width"])
 def _append_latent(
     q, latent, rotated, frequencies, factor,
-    anchor, cache_offset, plane, slots, state, batch_size, page_tables, table_width,
+    anchor, cache_offset, start, slots, state, batch_size, page_tables, table_width,
     RANK: tl.constexpr, RANK_PAD: tl.constexpr, ROPE: tl.constexpr, ROPE_PAD: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
     """Runs as one program for each head's query, and a last one for the latent vector."""
@@ -231,7 +233,7 @@ def _append_latent(
         target = rotated + (seq * heads + head) * (RANK + ROPE)
     else:
         source = latent + seq * (RANK + ROPE)
-        target = _head_of_cache(anchor, cache_offset, plane, slots, 0, 1, RANK + ROPE) + slot * (RANK + ROPE)
+        target = _head_of_cache(anchor, cache_offset, start, slots, 0, RANK + ROPE) + slot * (RANK + ROPE)
     tl.store(target + nope, tl.load(source + nope, nope < RANK), nope < RANK)
     pair = source + RANK + (2 * half if INTERLEAVED else half)
     first = tl.load(pair, inside).to(tl.float32) * factor
@@ -245,11 +247,11 @@ def _splits_in_use(length, max_splits, WINDOW: tl.constexpr):
     return tl.minimum(max_splits, tl.cdiv(tl.minimum(length, WINDOW) if WINDOW else length, KEYS_PER_SPLIT))
 
 
-@triton.jit(do_not_specialize=["splits", "plane", "batch_size", "table_width"])
+@triton.jit(do_not_specialize=["splits", "start", "batch_size", "table_width"])
 def _attend_to_prefixes(
     q, partial, partial_lse, scale, splits,
-    anchor, cache_offset, plane, slots, state, batch_size, page_tables, table_width,
-    WINDOW: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, REP: tl.constexpr,
+    anchor, cache_offset, start, slots, state, batch_size, page_tables, table_width,
+    WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, REP: tl.constexpr,
     SIZE: tl.constexpr, SIZE_PAD: tl.constexpr, TAIL: tl.constexpr, TAIL_PAD: tl.constexpr,
 ):  # fmt: skip
     """Takes several tiles in turn in each program, since a graph's grid is fixed and the number of tiles is not."""
@@ -258,18 +260,18 @@ def _attend_to_prefixes(
         prefix_length = tl.load(state + PREFIX_LENGTH * batch_size + seq).to(tl.int32)
         tile_size = tl.load(state + TILE_SIZE * batch_size + seq)
         _attend_to_split(
-            q, partial, partial_lse, scale, splits, tl.program_id(2), anchor, cache_offset, plane, slots,
+            q, partial, partial_lse, scale, splits, tl.program_id(2), anchor, cache_offset, start, slots,
             page_tables + seq * table_width, prefix_length, state + SUFFIX_LENGTH * batch_size, prefix_length,
             seq, tile_size.to(tl.int32),
-            WINDOW, QUERIES, BLOCK, REP, SIZE, SIZE_PAD, TAIL, TAIL_PAD,
+            WINDOW, SOFT_CAP, QUERIES, BLOCK, REP, SIZE, SIZE_PAD, TAIL, TAIL_PAD,
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["splits", "plane", "batch_size", "table_width"])
+@triton.jit(do_not_specialize=["splits", "start", "batch_size", "table_width"])
 def _attend_to_suffixes(
     q, partial, partial_lse, scale, splits,
-    anchor, cache_offset, plane, slots, state, batch_size, page_tables, table_width,
-    WINDOW: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, REP: tl.constexpr,
+    anchor, cache_offset, start, slots, state, batch_size, page_tables, table_width,
+    WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, REP: tl.constexpr,
     SIZE: tl.constexpr, SIZE_PAD: tl.constexpr, TAIL: tl.constexpr, TAIL_PAD: tl.constexpr,
 ):  # fmt: skip
     seq = tl.program_id(1).to(tl.int64)
@@ -277,17 +279,17 @@ def _attend_to_suffixes(
     length = tl.load(state + SUFFIX_LENGTH * batch_size + seq).to(tl.int32) + 1
     split_index = splits - tl.num_programs(2) + tl.program_id(2)  # after the prefix's splits
     _attend_to_split(
-        q, partial, partial_lse, scale, splits, split_index, anchor, cache_offset, plane, slots,
+        q, partial, partial_lse, scale, splits, split_index, anchor, cache_offset, start, slots,
         page_table, length, state + SUFFIX_LENGTH * batch_size, 0, seq, 1,
-        WINDOW, QUERIES, BLOCK, REP, SIZE, SIZE_PAD, TAIL, TAIL_PAD,
+        WINDOW, SOFT_CAP, QUERIES, BLOCK, REP, SIZE, SIZE_PAD, TAIL, TAIL_PAD,
     )  # fmt: skip
 
 
 @triton.jit
 def _attend_to_split(
-    q, partial, partial_lse, scale, splits, split_index, anchor, cache_offset, plane, slots,
+    q, partial, partial_lse, scale, splits, split_index, anchor, cache_offset, start, slots,
     page_table, length, suffix_lengths, keys_before_suffix, seq, tile_size,
-    WINDOW: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, REP: tl.constexpr,
+    WINDOW: tl.constexpr, SOFT_CAP: tl.constexpr, QUERIES: tl.constexpr, BLOCK: tl.constexpr, REP: tl.constexpr,
     SIZE: tl.constexpr, SIZE_PAD: tl.constexpr, TAIL: tl.constexpr, TAIL_PAD: tl.constexpr,
 ):  # fmt: skip
     """Attends from `tile_size` sequences, starting at `seq`, to one split of the `length` keys in `page_table`.
@@ -308,12 +310,12 @@ def _attend_to_split(
         queries = tl.load(query_pointer + d, real[:, None] & (d < SIZE), 0.0)
         if TAIL:
             query_tails = tl.load(query_pointer + SIZE + tail, real[:, None] & (tail < TAIL), 0.0)
-            keys = _head_of_cache(anchor, cache_offset, plane, slots, 0, 1, SIZE + TAIL)
+            keys = _head_of_cache(anchor, cache_offset, start, slots, 0, SIZE + TAIL)
             stride = SIZE + TAIL
         else:
-            keys = _head_of_cache(anchor, cache_offset, plane, slots, group, groups, SIZE)
+            keys = _head_of_cache(anchor, cache_offset, start, slots, group, SIZE)
             stride = groups * SIZE
-            values = _head_of_cache(anchor, cache_offset, plane + 1, slots, group, groups, SIZE)
+            values = _head_of_cache(anchor, cache_offset, start + groups * SIZE, slots, group, SIZE)
         first_visible = tl.maximum(0, length - WINDOW) if WINDOW else 0
         split_length = tl.cdiv(length - first_visible, in_use * BLOCK) * BLOCK
         stop = tl.minimum(length, first_visible + (split + 1) * split_length)
@@ -334,7 +336,10 @@ def _attend_to_split(
                 scores = tl.dot(query_tails, tl.trans(tails), scores, input_precision="ieee")
             else:
                 block = tl.load(values + offsets + d, present & (d < SIZE), 0.0)
-            scores = tl.where(key_index[None] < stop, scores * scale, float("-inf"))
+            scores *= scale
+            if SOFT_CAP:
+                scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)  # which is tanh
+            scores = tl.where(key_index[None] < stop, scores, float("-inf"))
             if WINDOW:
                 scores = tl.where(key_index[None] >= oldest[:, None], scores, float("-inf"))
             new_max = tl.maximum(running_max, tl.max(scores, 1))

@@ -75,6 +75,9 @@ class Sampler:
         """Drops the KV cache and the states. It must be called before the weights change."""
         if self.scheduler:
             self.scheduler = None
+            if self.stage.release_weights() and self._graphed_decoders:
+                self._graphed_decoders = {}
+                self._graph_pool = torch.cuda.graph_pool_handle()  # the old one ends with its last graph
             for cache in self.runner.caches:
                 cache.free()
 
@@ -151,8 +154,7 @@ class Sampler:
 
 def _append_burst(sequences: list[SequenceState], burst: Burst, stops: StopCriteria) -> None:
     """Appends a burst's tokens to its sequences, up to where each ends."""
-    if np.isnan(burst.logprobs).any():
-        raise FloatingPointError("The model's logits are not finite. Its weights are damaged, or training diverged.")
+    check_finite(burst.logprobs)
     is_stop = np.isin(burst.tokens, list(stops.token_ids))
     first_stops = np.where(is_stop.any(1), is_stop.argmax(1), is_stop.shape[1]).tolist()
     for sequence, tokens, logprobs, hashes, first_stop in zip(
@@ -160,7 +162,7 @@ def _append_burst(sequences: list[SequenceState], burst: Burst, stops: StopCrite
     ):
         live_steps = min(first_stop + 1, len(tokens), sequence.remaining)
         if stops.strings:
-            first_stop = min(first_stop, _first_stop_string(sequence.sampled, tokens, stops))
+            first_stop = min(first_stop, first_stop_string(sequence.sampled, tokens, stops))
         count = min(first_stop + 1, live_steps)
         sequence.tokens += tokens[:count]
         sequence.logprobs += logprobs[:count]
@@ -171,7 +173,12 @@ def _append_burst(sequences: list[SequenceState], burst: Burst, stops: StopCrite
             sequence.cached = 0  # only the host sees a stop string, so the state ran past it and must be built again
 
 
-def _first_stop_string(earlier: list[int], new: list[int], stops: StopCriteria) -> int:
+def check_finite(logprobs: np.ndarray) -> None:
+    if np.isnan(logprobs).any():
+        raise FloatingPointError("The model's logits are not finite. Its weights are damaged, or training diverged.")
+
+
+def first_stop_string(earlier: list[int], new: list[int], stops: StopCriteria) -> int:
     """Returns the index of the new token that completes a stop string, or `len(new)`."""
     # A token holds at least one byte, and a decoder may drop the space that opens its first.
     tail = earlier[-max(len(string.encode()) for string in stops.strings) - 1 :]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from nemo_rl_lite.worker.ops.attention_context import AttentionContext
+from nemo_rl_lite.worker.ops.head import OutputLayer
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,11 @@ class ModelStage(Protocol):
 
     def forward(
         self, tokens: Tensor, context: AttentionContext, received: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns the hidden states, of this TP rank's tokens under SP, and on the last stage the output head.
+    ) -> tuple[Tensor, OutputLayer | None]:
+        """Returns the hidden states, and on the last stage the output layer.
 
         `received` is the hidden states of the stage before, as [tokens, 1, hidden size], and None on the first stage.
-        The last stage gives [tokens, hidden size] after the final norm, and this TP rank's [vocabulary, hidden size].
+        Under SP these are of this TP rank's tokens. The last stage gives all, as [tokens, hidden size].
         """
 
     def inference_mode(self) -> AbstractContextManager[None]:
@@ -48,3 +49,6 @@ class ModelStage(Protocol):
 
     def scratch_buffers(self) -> list[Tensor]:
         """Returns the tensors that `forward` writes to and may later replace, which a CUDA graph must keep alive."""
+
+    def release_weights(self) -> bool:
+        """Frees any weights that only sampling needs. Returns whether they will come back at other addresses."""

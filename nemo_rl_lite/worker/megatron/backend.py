@@ -80,10 +80,10 @@ class MegatronBackend(TrainBackend):
         self.checkpointer.start_saving(tmp_dir, final_dir)
 
     def is_saved(self, wait: bool) -> bool:
-        return self.checkpointer.is_saved(wait)
+        return self.checkpointer.writer.is_saved(wait)
 
     def saving_progress(self) -> object:
-        return self.checkpointer.progress() if self.plan.trains else None
+        return self.checkpointer.writer.progress() if self.plan.trains else None
 
     def load(self, folder: Path) -> None:
         self.checkpointer.load(folder)

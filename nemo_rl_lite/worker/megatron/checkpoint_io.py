@@ -1,35 +1,23 @@
-"""A rank's part of a checkpoint, written through Megatron-core's distributed checkpointing while training goes on.
+"""A rank's part of a checkpoint, written through Megatron-core's distributed checkpointing while training goes on."""
 
-Tensors are stored under their Hugging Face names and shapes, as `weights/NAME`, `exp_avg/NAME` and `exp_avg_sq/NAME`,
-all in float32. So the format knows no layout, and a rank writes and reads only its own shard of the optimizer.
-"""
-
-import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from torch import Tensor
 
 from nemo_rl_lite.errors import RunError
-from nemo_rl_lite.storage import atomic_files, checksums
+from nemo_rl_lite.storage import atomic_files
+from nemo_rl_lite.worker.checkpoint_files import HALF_UPDATED, BackgroundWriter, check_keys
 from nemo_rl_lite.worker.megatron.compat import DeferredSave
-from nemo_rl_lite.worker.megatron.distributed import new_host_group
 from nemo_rl_lite.worker.megatron.optimizer import Optimizer
 from nemo_rl_lite.worker.megatron.weight_map import ShardSpec
-from nemo_rl_lite.worker.ops.torch_compat import keep_checkpoint_metadata_portable
 
 type Offset = tuple[int, ...]
-
-keep_checkpoint_metadata_portable()
 
 
 class Checkpointer:
@@ -39,15 +27,12 @@ class Checkpointer:
         self.model = model
         self.optimizer = optimizer
         self.weight_map = list(weight_map)
-        self._group = new_host_group()  # the writing thread must not share the trainer's
-        self._thread = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
-        self._tmp_dir: Path | None = None
+        self.writer = BackgroundWriter()
 
     def start_saving(self, tmp_dir: Path, final_dir: Path) -> None:
-        """Returns once the state is copied to host memory. The first rank renames the folder when all is on disk."""
+        """Returns once the state is copied to host memory."""
         if self.optimizer.is_stepping:
-            raise RunError("An update failed halfway, and the weights are those of no step.")
+            raise RunError(HALF_UPDATED)
         state: dict[str, Any] = {"updates": self.optimizer.updates, "tensors": {}}
         for index, piece in enumerate(self._pieces()):
             piece.data = piece.data.to("cpu", copy=True)
@@ -55,58 +40,18 @@ class Checkpointer:
         strategy = DeferredSave()
         with atomic_files.naming(tmp_dir):
             dist_checkpointing.save(state, str(tmp_dir), strategy, validate_access_integrity=False)
-        self._tmp_dir = tmp_dir
-        self._writing = self._thread.submit(self._write, strategy.state_dict, tmp_dir, final_dir)
-
-    def progress(self) -> tuple[int, int]:
-        """Returns counters that change while this rank's files are being written or checked. Any thread may ask."""
-        written = 0
-        if self._tmp_dir and self._writing:
-            with suppress(OSError):  # the folder has got its name
-                written = sum(file.stat().st_size for file in self._local_files(self._tmp_dir))
-        return written, checksums.blocks_read
-
-    def is_saved(self, wait: bool) -> bool:
-        if self._writing and (wait or self._writing.done()):
-            try:
-                self._writing.result()
-            finally:
-                self._writing = None
-        return self._writing is None
+        self.writer.start(strategy.state_dict, DeferredSave.planner(), tmp_dir, final_dir)
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
         pieces = list(self._pieces())
+        check_keys(folder, [piece.key for piece in pieces], are_all=False)
         views = [piece.data for piece in pieces]
         wanted = {"tensors": dict(enumerate(pieces))}
         loaded = dist_checkpointing.load(wanted, str(folder), validate_access_integrity=False)
         for index, view in enumerate(views):
             view.copy_(loaded["tensors"][index])
         self.optimizer.finish_load(loaded["updates"])
-
-    def _write(self, tensors: dict[str, Any], tmp_dir: Path, final_dir: Path) -> None:
-        rank = dist.get_rank()
-        planner = DeferredSave.planner()
-        try:
-            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(tmp_dir), planner=planner, process_group=self._group)
-        except dcp.CheckpointException as failed:
-            failed_rank, (error, _) = min(failed.failures.items())
-            # PyTorch reports a failed write as a wrong position in its archive.
-            disk = os.statvfs(tmp_dir)
-            reason = f"{str(error).splitlines()[0]} ({disk.f_bavail * disk.f_frsize / 2**30:.1f} GiB are free)"
-            raise RunError(f"Could not write {tmp_dir / f'__{failed_rank}_0.distcp'}: {reason}") from None
-        tensors.clear()
-        checksums_by_rank: list[Any] = [None] * self._group.size()
-        dist.all_gather_object(checksums_by_rank, checksums.of_files(tmp_dir, self._local_files(tmp_dir)), self._group)
-        if rank == 0:
-            merged = {name: value for rank_checksums in checksums_by_rank for name, value in rank_checksums.items()}
-            with atomic_files.naming(tmp_dir):
-                checksums.write_checksums(tmp_dir, merged)
-                tmp_dir.rename(final_dir)  # which may be its own name
-                atomic_files.sync(final_dir.parent)
-
-    def _local_files(self, tmp_dir: Path) -> Iterator[Path]:
-        return tmp_dir.glob(f"__{dist.get_rank()}_*{checksums.SHARD}")
 
     def _pieces(self) -> Iterator[ShardedTensor]:
         """Yields each rectangle of a stored tensor that this rank owns. Its `data` is a view of the live tensor."""

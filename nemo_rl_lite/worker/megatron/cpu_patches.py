@@ -1,11 +1,7 @@
 """What unmodified megatron-core 0.21 needs in order to run on CPU over gloo, and to run fast there."""
 
 import contextlib
-import ctypes
 import functools
-import mmap
-import os
-import platform
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -21,16 +17,9 @@ from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
 from nemo_rl_lite.worker.ops.matmul import product
 
-# From glibc's malloc.h.
-M_TRIM_THRESHOLD = -1
-M_MMAP_MAX = -4
 
-
-def install(threads: int, heap_bytes: int) -> None:
+def install() -> None:
     """Patches this process for good."""
-    torch.set_num_threads(threads)
-    if platform.libc_ver()[0] == "glibc":
-        _keep_heap(heap_bytes)
     patches: list[tuple[object, str, object]] = [
         # Schedules and the optimizer name the CUDA device literally.
         (torch.cuda, "current_device", lambda: "cpu"),
@@ -59,30 +48,6 @@ def install(threads: int, heap_bytes: int) -> None:
     ]
     for owner, name, replacement in patches:
         patch.object(owner, name, replacement).start()  # fails if the name is gone
-
-
-def use_batch_scheduling() -> None:
-    """Stops the threads that start from now on from preempting others when they wake.
-
-    Where ranks share cores, gloo's reading thread would interrupt the holder of its lock, and then spin on that lock.
-    """
-    with contextlib.suppress(OSError):  # a sandbox may refuse
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def _keep_heap(size: int) -> None:
-    """Makes glibc keep freed memory, on huge pages.
-
-    By default each large tensor is a fresh mapping of small pages, whose faults cost a third of the step.
-    """
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype = ctypes.c_void_p
-    libc.mallopt(M_MMAP_MAX, 0)
-    libc.mallopt(M_TRIM_THRESHOLD, -1)
-    start = libc.malloc(ctypes.c_size_t(size))  # only addresses: no page exists until it is written to
-    if start:
-        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(start))
 
 
 def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:

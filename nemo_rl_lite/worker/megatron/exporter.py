@@ -36,7 +36,7 @@ def export(
 ) -> None:
     """Writes the model, on all ranks. Adapters are merged into the weights, and also written alone."""
     rank = dist.get_rank()
-    alpha = plan.settings.policy.megatron_cfg.peft.alpha
+    alpha = plan.settings.policy.lora.alpha
     gatherer = Gatherer(weights + adapters, model.get_parameter)
     local_tensors = _tensors_to_write(gatherer, _plan_rounds(plan.model, gatherer.tensors), alpha)
     if rank == 0 and plan.model.names.carried:

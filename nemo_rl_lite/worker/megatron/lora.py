@@ -4,7 +4,6 @@ An adapter's `down` is peft's matrix A, and its `up` is B.
 """
 
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,7 +14,7 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from nemo_rl_lite.models.hf_writer import adapter_name
+from nemo_rl_lite.models.hf_writer import adapter_name, first_adapter
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.megatron.grouped_experts import grouped_product, mark_as_experts
 from nemo_rl_lite.worker.megatron.weight_map import ShardSpec, Slice
@@ -49,11 +48,7 @@ class Adapters:
             self._adapters.append(adapter)
             for index, projection in enumerate(projections):
                 down, up = _adapter_specs(projection, index, adapter.lora_dim, f"{layer_name}.adapter")
-                generator = torch.Generator().manual_seed(
-                    zlib.crc32(f"{plan.settings.seed} {projection.name}".encode())
-                )
-                bound = down.shape[1] ** -0.5  # as peft's
-                load_shard(down, torch.empty(down.shape).uniform_(-bound, bound, generator=generator), model)
+                load_shard(down, first_adapter(projection.name, down.shape, plan.settings.seed), model)
                 self.weight_map += [down, up]
 
     @contextmanager
@@ -79,7 +74,7 @@ class _Adapter(torch.nn.Module):
 
     def __init__(self, plan: Plan, weight: Tensor, projections: list[ShardSpec]) -> None:
         super().__init__()
-        peft = plan.settings.policy.megatron_cfg.peft
+        peft = plan.settings.policy.lora
         self.lora_dim = peft.dim
         self.scale = peft.alpha / peft.dim
         self.enabled = True
@@ -140,7 +135,7 @@ class _ExpertAdapter(torch.nn.Module):
     def __init__(self, plan: Plan, weight: Tensor, projections: list[ShardSpec]) -> None:
         super().__init__()
         assert plan.model.experts
-        peft = plan.settings.policy.megatron_cfg.peft
+        peft = plan.settings.policy.lora
         self.lora_dim = peft.dim
         self.scale = peft.alpha / peft.dim
         self.enabled = True

@@ -11,11 +11,10 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.worker.checkpoint_files import MOMENTS
 from nemo_rl_lite.worker.megatron import compat
 from nemo_rl_lite.worker.ops.collectives import local_shard
 from nemo_rl_lite.worker.ops.torch_compat import scale_all_
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
@@ -23,7 +22,7 @@ class Optimizer:
 
     def __init__(self, plan: Plan, model: Any) -> None:
         policy = plan.settings.policy
-        adam = policy.megatron_cfg.optimizer
+        adam = policy.optimizer
         overlap = policy.megatron_cfg.distributed_data_parallel_config
         self.max_norm = policy.max_grad_norm
         self.overlaps_param_gather = overlap.overlap_param_gather

@@ -11,6 +11,8 @@ from nemo_rl_lite.worker.generation.stage import ParallelGroups
 from nemo_rl_lite.worker.megatron import compat
 from nemo_rl_lite.worker.megatron.model import run_stage
 from nemo_rl_lite.worker.ops.attention_context import AttentionContext
+from nemo_rl_lite.worker.ops.collectives import all_gather
+from nemo_rl_lite.worker.ops.head import OutputLayer
 
 
 class MegatronStage:
@@ -27,11 +29,16 @@ class MegatronStage:
 
     def forward(
         self, tokens: Tensor, context: AttentionContext, received: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor, OutputLayer | None]:
         if received is not None:
             self.model.set_input_tensor(received)
         output = run_stage(self.model, tokens, context)
-        return output if self.model.post_process else (output, None)
+        if not self.model.post_process:
+            return output, None
+        hidden, head_weight = output
+        if self.model.config.sequence_parallel:
+            hidden = all_gather(hidden, self.groups.tp)
+        return hidden, OutputLayer(head_weight)
 
     @contextmanager
     def inference_mode(self) -> Iterator[None]:
@@ -46,3 +53,6 @@ class MegatronStage:
 
     def scratch_buffers(self) -> list[Tensor]:
         return compat.global_buffers()
+
+    def release_weights(self) -> bool:
+        return False

@@ -5,7 +5,8 @@ log-sum-exps. So a prompt's keys are never copied for each completion. A rank ke
 backward pass, and gathers the others' again there.
 """
 
-from functools import cache, cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -21,12 +22,14 @@ from nemo_rl_lite.worker.ops.device import to_device, uses_triton
 from nemo_rl_lite.worker.ops.recurrence import CpRecurrence, Recurrence
 from nemo_rl_lite.worker.ops.rope import Rope
 
+type MakeKernel = Callable[..., Kernel]
+
 
 class SpanAttention:
     """Causal attention within spans, merged with the completions' attention to their shared prompts."""
 
     def __init__(
-        self, spans: Spans, prefix_spans: Spans | None, kernel: type[Kernel], rope: Rope, window: int | None = None
+        self, spans: Spans, prefix_spans: Spans | None, kernel: MakeKernel, rope: Rope, window: int | None = None
     ) -> None:
         device = rope.frequencies.device
         self.causal = kernel(spans, causal=True, scale=rope.softmax_scale, device=device, window=window)
@@ -82,7 +85,8 @@ class PackedAttentionContext(AttentionContext):
     def __init__(self, batch: Microbatch, rope: Rope, plan: Plan, cp_group: ProcessGroup | None) -> None:
         device = rope.frequencies.device
         super().__init__(to_device(batch.counts, device) if plan.model.experts else None)
-        self.rotate = rope.at(to_device(batch.positions, device))
+        self._positions = to_device(batch.positions, device)
+        self.rotate = rope.at(self._positions)
         self.scale = rope.softmax_scale
         self.cp_group = cp_group if cp_group and cp_group.size() > 1 else None
         kernel = kernel_for(plan)
@@ -93,6 +97,10 @@ class PackedAttentionContext(AttentionContext):
         self.uses_cudnn = has_cudnn and batch.prefix_spans is None and self.cp_group is None
         self._plan = plan
         self._scans = batch.scans
+
+    @property
+    def positions(self) -> Tensor:
+        return self._positions
 
     @cached_property
     def _recurrence(self) -> Recurrence | CpRecurrence:
@@ -163,12 +171,13 @@ class _Attend(torch.autograd.Function):
         return dq, dk.to(k.dtype), dv.to(v.dtype), dsinks, None, None
 
 
-def kernel_for(plan: Plan) -> type[Kernel]:
-    uses_flash = plan.device == "cuda" and plan.precision == "bfloat16" and plan.kernels.flash_attention
-    return FlashKernel if uses_flash else tiled_kernel_for(plan)
+def kernel_for(plan: Plan) -> MakeKernel:
+    return FlashKernel if plan.uses_gpu_flash_attention else tiled_kernel_for(plan)
 
 
-def tiled_kernel_for(plan: Plan) -> type[TiledKernel]:
+def tiled_kernel_for(plan: Plan) -> MakeKernel:
+    if plan.model.attention_soft_cap:  # which neither of PyTorch's FlashAttention kernels has
+        return partial(TiledKernel, soft_cap=plan.model.attention_soft_cap)
     return CpuFlashKernel if plan.device == "cpu" and plan.kernels.flash_attention else TiledKernel
 
 

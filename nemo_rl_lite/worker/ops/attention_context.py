@@ -68,6 +68,11 @@ class AttentionContext:
         self.aux_loss: Callable[[int, Tensor, Tensor], Tensor] | None = None
         """From an MoE layer, its router's scores and the chosen experts: that layer's weighted load-balancing loss."""
 
+    @property
+    def positions(self) -> Tensor:
+        """Each token's position in its sample, for a model that applies positions itself."""
+        raise NotImplementedError
+
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Returns a layer's attention output. Tensors are [tokens, heads, head size], before RoPE."""
         raise NotImplementedError

@@ -78,9 +78,16 @@ class TiledKernel:
     """Plain float32 matrix multiplies, on batches of tiles of like shape. Runs on any device."""
 
     def __init__(
-        self, spans: Spans, causal: bool, scale: float, device: torch.device, window: int | None = None
+        self,
+        spans: Spans,
+        causal: bool,
+        scale: float,
+        device: torch.device,
+        window: int | None = None,
+        soft_cap: float | None = None,
     ) -> None:
         self.scale = scale
+        self.soft_cap = soft_cap
         self.window = window
         self.batches = list(_tile_batches(spans, causal, window, device))
 
@@ -129,7 +136,7 @@ class TiledKernel:
         return torch.where(is_masked, -torch.inf, 0.0)
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        scores = self._scores(q, k, mask)
+        scores = _masked(self._scores(q, k), mask)
         max_score = scores.amax(-1, keepdim=True)
         total = scores.sub_(max_score).exp_().sum(-1, keepdim=True)
         return scores @ v / total, (max_score + total.log())[..., 0]
@@ -138,13 +145,15 @@ class TiledKernel:
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, mask: Tensor | None
     ) -> tuple[Tensor, ...]:
         delta = (dout * out).sum(-1, keepdim=True)
-        weights = self._scores(q, k, mask).sub_(lse[..., None]).exp_()
-        dscores = (dout @ v.mT).sub_(delta).mul_(weights).mul_(self.scale)
+        scores = self._scores(q, k)
+        slope = self.scale * (1 - (scores / self.soft_cap).square()) if self.soft_cap else self.scale
+        weights = _masked(scores, mask).sub_(lse[..., None]).exp_()
+        dscores = (dout @ v.mT).sub_(delta).mul_(weights).mul_(slope)
         return dscores @ k, dscores.mT @ q, weights.mT @ dout
 
-    def _scores(self, q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
         scores = (q * self.scale) @ k.mT
-        return scores if mask is None else scores.add_(mask)
+        return scores.div_(self.soft_cap).tanh_().mul_(self.soft_cap) if self.soft_cap else scores
 
 
 class CpuFlashKernel(TiledKernel):
@@ -160,6 +169,10 @@ class CpuFlashKernel(TiledKernel):
 
 
 type Kernel = FlashKernel | TiledKernel
+
+
+def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    return scores if mask is None else scores.add_(mask)
 
 
 def _tile_batches(spans: Spans, causal: bool, window: int | None, device: torch.device) -> Iterator[_Tiles]:

@@ -17,14 +17,46 @@ type GradLogprobs = Callable[[slice, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
+class OutputLayer:
+    """One TP rank's shard of the layer that gives the logits. They are `cap * tanh(scale * linear / cap)`."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: float = 1.0
+    soft_cap: float | None = None
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = product(hidden, self.weight.T)
+        if self.bias is not None:
+            logits += self.bias
+        if self.soft_cap:
+            return logits.mul_(self.scale / self.soft_cap).tanh_().mul_(self.soft_cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+    def slope(self, logits: Tensor) -> Tensor | float | None:
+        """Returns the logits' derivative by the linear layer's output, or None if that is 1."""
+        if self.soft_cap:
+            return (logits / self.soft_cap).square_().neg_().add_(1).mul_(self.scale)
+        return None if self.scale == 1 else self.scale
+
+    def backward(self, grad_linear: Tensor, hidden: Tensor) -> Tensor:
+        """Returns this shard's part of the hidden states' gradient, and adds the parameters' to their `main_grad`."""
+        if self.weight.requires_grad:
+            accumulate_product(vars(self.weight)["main_grad"], grad_linear.T, hidden)
+        if self.bias is not None and self.bias.requires_grad:
+            vars(self.bias)["main_grad"] += grad_linear.sum(0, dtype=torch.float32)
+        return product(grad_linear, self.weight)
+
+
+@dataclass(frozen=True)
 class Head:
-    """One TP rank's shard of the output head.
+    """Log-probs from an output layer that the TP ranks share.
 
     `ids` are [tokens, n]: each token's target, and then any candidates that the loss asks for. Log-probs have the
     same shape.
     """
 
-    weight: Tensor
+    layer: OutputLayer
     sampling: SamplingParams
     group: ProcessGroup
     chunk_tokens: int
@@ -39,33 +71,34 @@ class Head:
 
     @torch.no_grad()
     def logprobs_and_gradient(self, hidden: Tensor, ids: Tensor, grad_logprobs: GradLogprobs) -> tuple[Tensor, Tensor]:
-        """Also returns this shard's part of the hidden states' gradient, and adds the weight's to its `main_grad`."""
+        """Also returns this shard's part of the hidden states' gradient, as `OutputLayer.backward` does."""
         logprobs = hidden.new_empty(ids.shape, dtype=torch.float32)
         grad_hidden = torch.empty_like(hidden)
         for chunk in self._chunks(hidden):
             logprobs[chunk], logits, logsumexp = self._score(hidden[chunk], ids[chunk])
+            slope = self.layer.slope(logits.values)  # before the gradient overwrites them
             grad_logits = self._grad_logits(logits, logsumexp, ids[chunk], grad_logprobs(chunk, logprobs[chunk]))
-            grad_hidden[chunk] = product(grad_logits, self.weight)
-            if self.weight.requires_grad:
-                accumulate_product(vars(self.weight)["main_grad"], grad_logits.T, hidden[chunk])
-            del logits, grad_logits
+            if slope is not None:
+                grad_logits *= slope
+            grad_hidden[chunk] = self.layer.backward(grad_logits, hidden[chunk])
+            del logits, grad_logits, slope
         return logprobs, grad_hidden
 
     @property
     def _first_id(self) -> int:
-        return self.group.rank() * len(self.weight)
+        return self.group.rank() * len(self.layer.weight)
 
     def _chunks(self, hidden: Tensor) -> list[slice]:
         return [slice(start, start + self.chunk_tokens) for start in range(0, len(hidden), self.chunk_tokens)]
 
     def _columns(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Returns a column of this shard for each id, and whether the id is on another rank instead."""
-        columns = (ids - self._first_id).clamp(0, len(self.weight) - 1)
+        columns = (ids - self._first_id).clamp(0, len(self.layer.weight) - 1)
         return columns, columns != ids - self._first_id
 
     def _score(self, hidden: Tensor, ids: Tensor) -> tuple[Tensor, Logits, Tensor]:
         sampling = self.sampling
-        values = product(hidden, self.weight.T)
+        values = self.layer.logits(hidden)
         columns, is_elsewhere = self._columns(ids)
         chosen = all_reduce(values.gather(1, columns).float().masked_fill_(is_elsewhere, 0), self.group)
         min_logit = None

@@ -25,7 +25,7 @@ class Rope:
         self.frequencies: Tensor = torch.zeros(0, device=plan.device)
         self.attention_factor = 1.0
         """YaRN lengthens what it turns by this."""
-        self.softmax_scale: float = model.head_size**-0.5
+        self.softmax_scale: float = model.attention_scale or model.head_size**-0.5
         if model.rope_needs_transformers:
             config = transformers_config(model_folder / "config.json", model.transformers_type)
             self._read_settings(config.get_text_config())

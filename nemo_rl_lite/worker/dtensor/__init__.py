@@ -1,0 +1,1 @@
+"""The training backend on transformers' own modules, with PyTorch's FSDP2."""
