@@ -6,10 +6,10 @@ prints a line for each, and the counts. It fails if any model is neither equal n
 """
 
 import argparse
+import json
 import sys
 import tempfile
 from collections import Counter
-from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -70,10 +70,16 @@ def load_any_model(folder):
     model, report = auto_class(config).from_pretrained(folder, dtype=torch.float32, **options)
     assert not report["missing_keys"] and not report["unexpected_keys"], report
     model.config.get_text_config().use_cache = False
+    model.register_forward_pre_hook(_with_mask, with_kwargs=True)
     for module in model.modules():
         if isinstance(module, torch.nn.Embedding):
             module.padding_idx = None
     return model
+
+
+def _with_mask(model, args, kwargs):
+    """A tokenizer gives one, and some models are not causal without it."""
+    return args, kwargs | {"attention_mask": torch.ones_like(args[0])}
 
 
 def assert_same_gradients(policy, model):
@@ -124,7 +130,8 @@ def outcome_of(model_type, scratch, *settings):
     try:
         save_any_model(model_type, folder)
     except Exception:  # the product must then refuse the config, or this is the test's own failure
-        deepcopy(tiny_config(model_type)).save_pretrained(folder)
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     try:
         plan = assert_equals_transformers(folder, scratch, *settings)
     except SettingsError as error:
@@ -135,11 +142,14 @@ def outcome_of(model_type, scratch, *settings):
 
 
 def main():
+    from transformers import logging
+
     parser = argparse.ArgumentParser()
     parser.add_argument("--tp", action="store_true", help="on two ranks with TP, and with recompute")
     parser.add_argument("types", nargs="*")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
+    logging.disable_progress_bar()
     settings = {"dtensor_tp": 2, "dtensor_recompute": True} if arguments.tp else {}
     counts = Counter()
     for model_type in arguments.types or model_types():

@@ -42,6 +42,36 @@ TINY_TOWER = TINY | _all(1, "depth num_hidden_layers") | _all(32, "embed_dim out
 LATENT = {"num_key_value_heads": 4}
 CHANGES = {
     "gemma2": {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gemma3": {"image_token_index": 300},
+    "gemma4_text": {"global_head_dim": 16, "final_logit_softcapping": 3.0, "num_kv_shared_layers": 2}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "granite": {"logits_scaling": 0.5, "attention_multiplier": 0.3},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 2]}}
+    },
+    "dbrx": {
+        "attn_config": {"rope_theta": 100.0, "clip_qkv": 8.0, "kv_n_heads": 2},
+        "ffn_config": {"ffn_hidden_size": 32, "hidden_size": 32},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "emu3": {"vocabulary_map": {"<image>": 3}},
+    "bamba": {"attn_layer_indices": [1]},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "qwen4_exp_text": _all(2, "indexer_n_heads indexer_compress_ratio")
+    | {"indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "feed_forward_size": 48},
+    "xlm": {"causal": True},
+    "xmod": {"default_language": "en_XX"},
+    "youtu": {"pad_token_id": None},  # `from_pretrained` would zero that row of the head
+    "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "num_hidden_layers": 6},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 

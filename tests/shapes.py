@@ -23,6 +23,8 @@ QWEN3_5 = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads"
 QWEN3_5_EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
 QWEN3_5_EXPERTS |= {"shared_expert_intermediate_size": 512}
 NANO_V2 = {"hybrid_override_pattern": "M-M-M-M*-" * 6 + "M-M-M-M-", "mamba_num_heads": 128, "mamba_head_dim": 80}
+GEMMA3 = {"head_dim": 128, "query_pre_attn_scalar": 168, "sliding_window": 1024}
+GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 SHAPES = {
     "nvidia/NVIDIA-Nemotron-Nano-12B-v2": config("nemotron_h", (131072, 5120, 20480, 62, 40, 8), 131072, **NANO_V2),
     "Qwen/Qwen3.5-9B-Base": {
@@ -33,6 +35,12 @@ SHAPES = {
         "model_type": "qwen3_5_moe",
         "text_config": config("qwen3_5_moe_text", (248320, 2048, 0, 40, 16, 2), 262144, **QWEN3_5, **QWEN3_5_EXPERTS),
     },
+    "google/gemma-3-27b-it": {
+        "model_type": "gemma3",
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "text_config": config("gemma3_text", (262208, 5376, 21504, 62, 32, 16), 131072, **GEMMA3),
+    },
+    "zai-org/GLM-4.7-Flash": config("glm4_moe_lite", (154880, 2048, 10240, 47, 20, 20), 202752),
     "HuggingFaceTB/SmolLM2-135M-Instruct": config(
         "llama", (49152, 576, 1536, 30, 9, 3), 8192, tie_word_embeddings=True
     ),

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import yaml
 from hydra import compose, initialize_config_dir
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.config_repository import ConfigRepository
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -138,15 +138,17 @@ def _with_aliases_linked(overrides: Iterable[str]) -> Iterator[str]:
 @contextmanager
 def _linking_aliases_in_files() -> Iterator[None]:
     """Hydra has no hook between reading a file and merging it."""
-    load = FileConfigSource.load_config
+    load = ConfigRepository.load_config
 
-    def load_and_link(source: FileConfigSource, config_path: str) -> Any:
-        result = load(source, config_path)
+    def load_and_link(repository: ConfigRepository, config_path: str) -> Any:
+        result = load(repository, config_path)
+        if result is None:
+            return None
         for other, key in unwritten_keys(OmegaConf.to_container(result.config)).items():
             OmegaConf.update(result.config, other, f"${{{key}}}")
         return result
 
-    with patch.object(FileConfigSource, "load_config", load_and_link):
+    with patch.object(ConfigRepository, "load_config", load_and_link):
         yield
 
 

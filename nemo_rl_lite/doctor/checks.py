@@ -8,6 +8,7 @@ from nemo_rl_lite.config.policy import KernelsConfig
 
 KERNELS = "policy.kernels"
 MEGATRON = "policy.megatron_cfg"
+DTENSOR = "policy.dtensor_cfg"
 WITH_EXPERTS = ("qwen3_moe", "deepseek_v3", "gpt_oss")
 PLAIN = {f"{KERNELS}.{name}": False for name in KernelsConfig.model_fields}
 
@@ -42,12 +43,18 @@ class Check:
     settings: Mapping[str, Any] = field(default_factory=dict)
     for_both: Mapping[str, Any] = field(default_factory=dict)
     """Settings that the plain run gets too."""
+    for_plain: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that only the plain run gets."""
     ranks: int = 1
     limits: Limits = Limits()
     needs: Literal["nothing", "a GPU", "Transformer Engine", "FP8", "flash-linear-attention"] = "a GPU"
     relies_on: tuple[str, ...] = ()
     """Kernels without which there is nothing to check."""
     kind: Literal["compare", "resume", "ray"] = "compare"
+
+    @property
+    def plain_settings(self) -> dict[str, Any]:
+        return {**self.for_both, **self.for_plain}
 
 
 def _kernel(name: str, key: str, *with_these: str, **rest: Any) -> Check:
@@ -59,6 +66,16 @@ def _parallel(name: str, key: str, more: Mapping[str, Any] | None = None, **rest
     return Check(f"NCCL, {name}", f"{MEGATRON}.{key}=1", settings=settings, ranks=2, **rest)
 
 
+def _on_dtensor(name: str, key: str, on: object, off: str, **rest: Any) -> Check:
+    """The plain run has the model's own attention."""
+    settings = {f"{DTENSOR}.{key}": on}
+    for_plain = {f"{DTENSOR}.span_attention": False}
+    rest = {"models": ("gemma3_text",), **rest}
+    return Check(f"DTensor, {name}", f"{DTENSOR}.{key}={off}", settings=settings, for_plain=for_plain, **rest)
+
+
+OF_TRANSFORMERS = ("gemma2", "gemma3_text", "gemma4_text", "mixtral")
+"""Soft caps; a sliding window; heads of two sizes; stacked experts."""
 ATTENTIONS = ("qwen3", "deepseek_v3", "gpt_oss")
 """Grouped queries; latent attention; a sliding window with sinks."""
 HYBRIDS = ("qwen3_5_text", "nemotron_h")
@@ -113,7 +130,21 @@ INTEGRATION_CHECKS = (
     _parallel("context parallel", "context_parallel_size", models=("qwen3", "qwen3_5_text")),
     _parallel("pipeline parallel", "pipeline_model_parallel_size", models=("qwen3", "qwen3_5_text")),
     _parallel("expert parallel", "expert_model_parallel_size", models=("qwen3_moe",)),
+    Check(
+        "DTensor, against Megatron", f"{DTENSOR}.enabled=false", settings={f"{DTENSOR}.enabled": True}, needs="nothing"
+    ),
+    _on_dtensor("span attention and graphs", "span_attention", True, "false", models=OF_TRANSFORMERS),
+    _on_dtensor("CPU offload", "cpu_offload", True, "false"),
+    _on_dtensor("tensor parallel", "tensor_parallel_size", 2, "1", ranks=2),
+    _on_dtensor("FSDP, context parallel", "context_parallel_size", 2, "1", ranks=2),
     Check("Save and resume", "checkpointing.enabled=false", needs="nothing", kind="resume"),
+    Check(
+        "DTensor, save and resume",
+        "checkpointing.enabled=false",
+        settings={f"{DTENSOR}.enabled": True},
+        needs="nothing",
+        kind="resume",
+    ),
     Check("A worker on Ray", "", needs="nothing", kind="ray"),
 )
 """These run as training would."""

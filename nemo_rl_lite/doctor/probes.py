@@ -31,8 +31,11 @@ def gradients(worker: Any) -> dict[str, np.ndarray]:
 
 def move_cache(worker: Any) -> None:
     """Makes the next KV cache and states lie elsewhere, as they may after training, and spoils the old ones."""
+    if not worker.plan.packs:  # the model's own cache lasts for one call
+        return
     caches = worker.sampler.runner.caches
     worker.in_the_way = [cache.data.fill_(float("nan")) for cache in caches]
     worker.sampler.release()
+    worker.backend.prepare_for_sampling()  # weights that the sampler had of its own are gone too
     for cache in caches:
         cache.data = cache.anchor

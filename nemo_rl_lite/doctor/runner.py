@@ -51,6 +51,7 @@ class CheckRunner:
         """Kernels that have failed, which later checks leave off."""
         at_once = min([len(os.sched_getaffinity(0)), *(memory // BYTES_FOR_A_RUN for memory in gpus.values())])
         self._slots = threading.Semaphore(max(1, at_once))
+        self._planning = threading.Lock()  # building a model of transformers sets torch's global hooks
         self._plain: dict[tuple[str, str], Future[measurement.Measurement]] = {}
 
     def results(self, checks: Sequence[Check]) -> Iterator[CheckResult]:
@@ -66,9 +67,9 @@ class CheckRunner:
 
     def _start_plain_runs(self, check: Check, threads: ThreadPoolExecutor) -> None:
         for model in check.models:
-            key = (model, str(check.for_both))
+            key = (model, str(check.plain_settings))
             if key not in self._plain:
-                self._plain[key] = threads.submit(self._measure, self._plan(model, PLAIN, check.for_both))
+                self._plain[key] = threads.submit(self._measure, self._plan(model, PLAIN, check.plain_settings))
 
     def _differences(self, check: Check, model: str) -> dict[str, float]:
         kernels = {f"{KERNELS}.{name}": False for name in self.broken}
@@ -78,7 +79,7 @@ class CheckRunner:
         if check.kind == "resume":
             with self._policy(plan) as (policy, _):
                 return measurement.resume_differences(policy, Path(tempfile.mkdtemp(dir=self.scratch), "checkpoint"))
-        plain = self._plain[model, str(check.for_both)]
+        plain = self._plain[model, str(check.plain_settings)]
         if check.kind == "ray":
             with (
                 self._slots,
@@ -113,7 +114,8 @@ class CheckRunner:
         }
         for more in settings:
             dotted |= more
-        return make_plan(nested(dotted), with_data=False)
+        with self._planning:
+            return make_plan(nested(dotted), with_data=False)
 
 
 def _judge(check: Check, results: Mapping[str, Future[dict[str, float]]]) -> CheckResult:

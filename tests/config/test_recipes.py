@@ -23,6 +23,8 @@ DIVISORS = {
     "dapo-deepseek-v3-64n8g": 64,
     "grpo-deepseek-v3-32n4g": 16,
     "grpo-deepseek-v3-32n8g": 64,
+    "grpo-gemma3-27b-8n8g": 8,
+    "grpo-glm4.7-flash-4n8g": 1,
     "grpo-gpt-oss-20b-8n4g": 2,
     "grpo-gpt-oss-20b-8n8g": 4,
     "grpo-llama3.1-8b": 2,
@@ -121,6 +123,8 @@ def process_group(size, rank):
         ("grpo-gpt-oss-20b-8n8g", 20.9, 4096, Layout(tp=4, cp=1, dp=16, sp=True, pp=1, ep=8)),
         ("grpo-qwen3-235b-16n8g", 235, 8192, Layout(tp=2, cp=2, dp=4, sp=True, pp=8, ep=16)),
         ("grpo-qwen3-30b-4n8g", 30.5, 40960, Layout(tp=4, cp=8, dp=1, sp=True, pp=1, ep=8)),
+        ("grpo-gemma3-27b-8n8g", 27.0, 16384, Layout(tp=8, cp=1, dp=8, sp=True)),
+        ("grpo-glm4.7-flash-4n8g", 29.9, 10240, Layout(tp=4, cp=1, dp=8)),
         ("grpo-nano-v2-12b-1n8g", 12.3, 512, Layout(tp=8, cp=1, dp=1, sp=True)),
         ("grpo-qwen3.5-35b-2n8g", 34.66, 4096, Layout(tp=2, cp=2, dp=4, sp=True, ep=16)),
     ],
@@ -161,6 +165,12 @@ def test_a_save_s_host_memory_is_in_the_plan_and_in_the_job_s_request(dry_run, c
     assert int(re.search(r"#SBATCH --mem=(\d+)G", shown)[1]) * 2**30 > sum(host.values())
     dry_run("grpo-qwen3-8b", "cluster=slurm", 'cluster.slurm.sbatch_options=["--mem-per-gpu=99G"]')
     assert "--mem=" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", ["grpo-gemma3-27b-8n8g", "grpo-glm4.7-flash-4n8g"])
+def test_the_probe_passes_a_model_of_full_size_without_its_weights(dry_run, recipe):
+    plan = dry_run(recipe)
+    assert plan["backend"] == "dtensor" and "passed the probe" in plan["backend_notes"][1]
 
 
 def test_a_hybrid_s_plan_counts_its_states_and_says_if_its_kernels_are_missing(dry_run, capsys):

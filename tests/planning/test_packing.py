@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from nemo_rl_lite.data.prepare import prepare
-from nemo_rl_lite.driver.microbatching import assign_microbatches
+from nemo_rl_lite.driver.microbatching import assign_microbatches, assign_rows
 from nemo_rl_lite.errors import SettingsError
 from nemo_rl_lite.planning.layout import FP8_BLOCKS, Layout, Padding
-from nemo_rl_lite.planning.packing import pack, segment_lengths, to_segments
+from nemo_rl_lite.planning.packing import pack, pad_rows, segment_lengths, to_segments
 from nemo_rl_lite.protocol.types import Sample
 from tests.data.fixtures import assistant, user, write_jsonl
 from tests.jobs import MEGATRON, SFT, plan_for
@@ -53,6 +53,26 @@ def test_a_microbatch_is_a_multiple_of_16_and_of_the_divisor(model, divisor, len
 def test_padding_may_pass_the_maximum_length(model):
     batch = pack(to_segments([sample_of_length(100)]), plan_for(model, divisor=32, length=100).padding)
     assert len(batch.tokens) == 128 and batch.targets.tolist() == list(range(1, 100))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_that_are_not_packed_keep_the_budget_and_each_target_once(model, seed):
+    random = np.random.default_rng(seed)
+    samples = random_batch(random)
+    plan = plan_for(model, workers=1 + seed % 3, budget=128, divisor=1 + seed % 4)
+    whole_groups = seed % 5 == 0
+    ranks = assign_rows(samples, plan, whole_groups)
+    microbatches = [members for rank in ranks for members in rank]
+    assert len({len(rank) for rank in ranks}) == 1 and len(ranks) == plan.layout.dp
+    assert sorted(index for members in microbatches for index in members) == list(range(len(samples)))
+    for members in microbatches:
+        chosen = [samples[index] for index in members]
+        rows = pad_rows(chosen, plan.padding, 1, plan.max_length)
+        groups = {sample.group for sample in chosen}
+        assert rows.tokens.size <= 128 or (whole_groups and len(groups) == 1)
+        assert rows.targets.tolist() == [token for sample in chosen for token in sample.tokens[sample.mask]]
+        if whole_groups:
+            assert {index for index, sample in enumerate(samples) if sample.group in groups - {None}} <= set(members)
 
 
 def test_the_packer_counts_padded_lengths():

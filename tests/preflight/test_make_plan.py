@@ -82,9 +82,9 @@ def test_a_machine_that_a_save_would_overfill_is_refused_before_the_run(refusal,
     assert "A save copies" in refusal(SFT)
 
 
-def test_an_unsupported_architecture_is_named(refusal, model, tmp_path):
-    folder = changed(model, tmp_path, model_type="gemma3")
-    assert "'gemma3' is not supported" in refusal(SFT, {"policy.model_name": str(folder)})
+def test_an_architecture_that_no_backend_has_is_named(refusal, model, tmp_path):
+    folder = changed(model, tmp_path, model_type="gemma99")
+    assert "has no model type 'gemma99'" in refusal(SFT, {"policy.model_name": str(folder)})
 
 
 def test_a_time_that_yaml_has_read_as_a_number_is_refused(refusal, tmp_path):

@@ -8,6 +8,7 @@ import inspect
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import numpy as np
@@ -23,8 +24,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
+from nemo_rl_lite.models.hf_modules.skeleton import ModelSource, set_tensor
 from nemo_rl_lite.planning.packing import pack, to_segments
 from nemo_rl_lite.protocol.types import Request, SamplingParams
+from nemo_rl_lite.worker.dtensor.groups import Groups
+from nemo_rl_lite.worker.dtensor.model import RankModel, skeleton_for
+from nemo_rl_lite.worker.dtensor.stage import GatheredStage
 from nemo_rl_lite.worker.generation import model_runner
 from nemo_rl_lite.worker.generation.chunked_prefill import chunk_batches
 from nemo_rl_lite.worker.generation.decode import Decoder
@@ -36,7 +41,7 @@ from nemo_rl_lite.worker.megatron.stage import MegatronStage
 from nemo_rl_lite.worker.megatron.weight_map import local_weight_map
 from nemo_rl_lite.worker.ops.attention import PackedAttentionContext
 from nemo_rl_lite.worker.ops.device import to_device
-from nemo_rl_lite.worker.ops.head import Head
+from nemo_rl_lite.worker.ops.head import Head, OutputLayer
 from nemo_rl_lite.worker.ops.rope import Rope
 from tests.tiny import VOCAB, random_samples
 
@@ -64,8 +69,8 @@ class Operators(TorchDispatchMode):
 
 
 @contextmanager
-def fake_gpu(plan):
-    """Makes this process the last rank of `plan`. Gives its model, its RoPE, and the list of Triton's launches."""
+def _fake_rank(plan):
+    """Makes this process the last rank of `plan`. Gives the list of Triton's launches."""
     launches = []
 
     def launch(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3, **named):
@@ -90,6 +95,13 @@ def fake_gpu(plan):
             stack.enter_context(patch.object(owner, name, replacement))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(torch.no_grad())  # autograd asks the driver for streams
+        yield launches
+
+
+@contextmanager
+def fake_gpu(plan):
+    """Gives the last rank's Megatron model, its RoPE, and the list of Triton's launches."""
+    with _fake_rank(plan) as launches:
         model = build_model(plan)
         for layer in model.modules():
             if hasattr(layer, "token_dispatcher"):  # these lie in host memory, and need values
@@ -104,18 +116,34 @@ def fake_gpu(plan):
 def decode(plan):
     """Returns the names of a decode step's operators and kernels."""
     with fake_gpu(plan) as (model, rope, launches):
-        return _decode_step(plan, model, rope, launches)
+        return _decode_step(plan, MegatronStage(model.eval()), rope, launches)
 
 
 def decode_and_train(plan):
     """Also returns those of a chunked prefill, and of a microbatch."""
     with fake_gpu(plan) as (model, rope, launches):
-        decoding = _decode_step(plan, model, rope, launches)
-        return decoding, _chunked_prefill(plan, model, rope, launches), _microbatch(plan, model, rope, launches)
+        stage = MegatronStage(model.eval())
+        decoding = _decode_step(plan, stage, rope, launches)
+        return decoding, _chunked_prefill(plan, stage, rope, launches), _microbatch(plan, model, rope, launches)
 
 
-def _chunked_prefill(plan, model, rope, launches):
-    runner = ModelRunner(plan, MegatronStage(model.eval()), rope)
+def decode_and_prefill_on_dtensor(plan):
+    """Returns the names of the operators and kernels of a decode step, and of a chunked prefill."""
+    skeleton = skeleton_for(plan, ModelSource(plan.model_name, Path(plan.model_name), False))
+    with _fake_rank(plan) as launches:
+        groups = Groups.create(plan.layout)
+        model = RankModel(plan, skeleton, groups.tp)
+        for name, buffer in list(skeleton.named_buffers()):
+            set_tensor(skeleton, name, torch.empty(buffer.shape, dtype=buffer.dtype, device="cuda"))
+        stage = GatheredStage(model, SimpleNamespace(model=model), groups)
+        for name, shard in model.shards.items():
+            model.set(name, torch.nn.Parameter(torch.empty(shard.shape, dtype=torch.bfloat16, device="cuda")))
+        rope = Rope(plan, Path(plan.model_name))
+        return _decode_step(plan, stage, rope, launches), _chunked_prefill(plan, stage, rope, launches)
+
+
+def _chunked_prefill(plan, stage, rope, launches):
+    runner = ModelRunner(plan, stage, rope)
     for cache in runner.caches:
         cache.data = cache.anchor.new_empty(cache.shape)
     scheduler = Scheduler(pages=100, max_sequences=2, table_width=plan.page_table_width, state_slots=plan.state_slots)
@@ -127,8 +155,8 @@ def _chunked_prefill(plan, model, rope, launches):
     return set(launches)
 
 
-def _decode_step(plan, model, rope, launches):
-    decoder = Decoder(ModelRunner(plan, MegatronStage(model.eval()), rope), 8, SamplingParams(300, 0.7, 50, 0.9))
+def _decode_step(plan, stage, rope, launches):
+    decoder = Decoder(ModelRunner(plan, stage, rope), 8, SamplingParams(300, 0.7, 50, 0.9))
     decoder.load([])
     decoder.compute()  # as before a capture
     with Operators(launches, in_graph=True):
@@ -142,7 +170,7 @@ def _microbatch(plan, model, rope, launches):
         context = PackedAttentionContext(batch, rope, plan, None)
         hidden, weight = run_stage(model.train(), to_device(batch.tokens, "cuda"), context)
         weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
-        head = Head(weight, SamplingParams(VOCAB), parallel_state.get_tensor_model_parallel_group(), 64)
+        head = Head(OutputLayer(weight), SamplingParams(VOCAB), parallel_state.get_tensor_model_parallel_group(), 64)
         trained = hidden[to_device(batch.trained_at, "cuda")]
         for ids_per_token in (1, 3):  # the target alone, and with candidates
             ids = to_device(batch.targets[:, None].repeat(ids_per_token, 1), "cuda")

@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 
+from tests.any_model import save_any_model
 from tests.jobs import MEGATRON, ROOT, finished, plan_for
 from tests.tiny import FAMILIES, MOE_FAMILIES, save_tiny_model
 from tests.worker.direct import in_a_fork
@@ -19,7 +20,8 @@ import gc
 gc.disable()  # it would slow the imports down
 import os, sys, torch
 from pathlib import Path
-from nemo_rl_lite.worker.worker import Worker  # before the tests' own modules turn torch.compile off
+import nemo_rl_lite.worker.megatron.backend  # before the tests' own modules turn torch.compile off
+from nemo_rl_lite.worker.worker import Worker
 from tests.jobs import plan_for
 from tests.worker.direct import sample_on, train_on
 from tests.worker.sampling import as_samples, make_requests
@@ -81,6 +83,18 @@ def test_decoding_keeps_a_gpus_rules_with_collectives_in_its_graph(aligned_model
     plan = plan_for(aligned_models(family), ON_A_GPU, layout)
     assert plan.uses_graphs
     assert collective in in_a_fork("tests.worker.fake_gpu:decode", plan)
+
+
+@pytest.mark.parametrize(("model_type", "tp", "takes_flash"), [("gemma3", 2, True), ("gemma2", 1, False)])
+def test_transformers_modules_keep_a_gpus_rules_where_the_plan_gives_them_a_graph(
+    tmp_path, model_type, tp, takes_flash
+):
+    plan = plan_for(save_any_model(model_type, tmp_path), ON_A_GPU, dtensor_tp=tp, workers=tp, length=96)
+    assert plan.uses_graphs
+    decoding, chunks = in_a_fork("tests.worker.fake_gpu:decode_and_prefill_on_dtensor", plan)
+    assert {"_append", "_attend_to_suffixes", "_sample_tokens"} <= decoding
+    assert ("allreduce_" in decoding) == (tp > 1)
+    assert ("_flash_attention_forward" in chunks) == takes_flash
 
 
 def test_with_torch_compile_left_on_nothing_is_compiled(models, tmp_path):

@@ -8,6 +8,8 @@ import nemo_rl_lite
 PACKAGE = Path(nemo_rl_lite.__file__).parent
 NEED_TORCH = {"torch", "triton", "megatron", "transformers"}
 EXCEPTIONS = {
+    # They run transformers' own modules, and are imported only for the DTensor backend.
+    *(f"models.hf_modules.{file.stem}" for file in (PACKAGE / "models/hf_modules").glob("[a-z]*.py")),
     # They read and write weights.
     "driver.export",
     "models.hf_reader",

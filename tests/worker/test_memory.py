@@ -76,8 +76,7 @@ def test_mlas_kv_cache_holds_one_latent_vector_for_each_token(tmp_path, changes)
     requests = make_requests()
     with policy_for(plan_for(model)) as policy:
         completions = policy.sample(requests)
-        assert policy.workers.apply(lambda worker: worker.sampler.runner.kv_cache.data[:, :, 0].shape) == [
-            (5, 1, 1, 10 + 6)
-        ]
+        [(numbers_per_token, _)] = policy.workers.apply(lambda worker: worker.sampler.runner.kv_cache.data.shape)
+        assert numbers_per_token == 5 * (10 + 6)
         assert_trainer_agrees(policy, requests, completions)
         assert_hf_gives(load_hf(model), samples, policy.logprobs(samples))

@@ -14,6 +14,8 @@ from tests.jobs import plan_for
 from tests.ranks import policy_for
 from tests.tiny import load_hf, random_samples, weights_in
 
+ON_MEGATRON = {"policy.dtensor_cfg.enabled": False}
+
 
 def changed(model, folder, **config):
     """Returns a copy of a model in `folder`, with these entries in its config."""
@@ -95,9 +97,9 @@ def test_weights_that_do_not_fit_their_config_are_refused(models, tmp_path, conf
 
 def test_an_unknown_rope_type_is_refused(model, tmp_path):
     with pytest.raises(UserError, match="RoPE type 'longrope' is not supported"):
-        plan_for(changed(model, tmp_path, rope_parameters={"rope_type": "longrope"}))
+        plan_for(changed(model, tmp_path, rope_parameters={"rope_type": "longrope"}), ON_MEGATRON)
 
 
 def test_an_unknown_architecture_is_refused_by_name(model, tmp_path):
     with pytest.raises(SettingsError, match=r"'jamba' is not supported; .*nemotron_h"):
-        plan_for(changed(model, tmp_path, model_type="jamba"))
+        plan_for(changed(model, tmp_path, model_type="jamba"), ON_MEGATRON)

@@ -1,4 +1,4 @@
-"""Every private or undocumented name of transformers 5.17 that we use. The tests of the DTensor backend need each."""
+"""Every private or undocumented name of transformers 5.17, and one of torch, that this package uses."""
 
 import re
 from collections.abc import Iterable
@@ -42,6 +42,11 @@ def stays_in_float32(model: Any, name: str) -> bool:
 def is_known_to_be_unread(model: Any, stored_name: str) -> bool:
     patterns = [r"rotary_emb\.inv_freq", r"position_ids$", *(model._keys_to_ignore_on_load_unexpected or ())]
     return any(re.search(pattern, stored_name) for pattern in patterns)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Returns a number that grows with each change in place."""
+    return tensor._version
 
 
 def _configs(model: Any) -> list[Any]:

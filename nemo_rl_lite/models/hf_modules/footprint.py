@@ -13,8 +13,8 @@ from nemo_rl_lite.models.hf_modules.skeleton import main_names, stored_tensors
 from nemo_rl_lite.models.hf_modules.stand_ins import StandIns
 from nemo_rl_lite.models.traced import Footprint, ParameterCounts
 
-TOKENS = 61
-"""No weight has a side of this length, so the tensors that do are activations."""
+TOKENS = 31
+"""Hardly any weight has a side that is a multiple of this, so the tensors that do are activations."""
 EXPERT_TENSORS = 4
 """An expert saves its gate, its up projection, the activation and their product."""
 
@@ -49,7 +49,7 @@ class MeasuredPass(TorchDispatchMode):
         self.saved_scores = 0
         for tensor in storages.values():
             size = tensor.untyped_storage().nbytes() // TOKENS
-            if size % TOKENS == 0:
+            if tensor.shape[-2:] == (TOKENS, TOKENS):
                 self.saved_scores += size // TOKENS
             elif size == self.hidden_size * tensor.element_size():
                 self.saved_whole += size

@@ -1,7 +1,6 @@
 """Runs a transformers model up to its output head, with its own attention or with one that the caller brings."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,13 +67,15 @@ class LanguageModel(nn.Module):
         """Takes [rows, tokens], and returns [rows, tokens, hidden size]. With `attend` there is one row."""
         inputs: dict[str, Any] = {"use_cache": False}
         if positions is not None:
-            # Without a mask, transformers would search the positions for packed samples, and wait for the result.
-            inputs |= {"position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+            inputs["position_ids"] = positions
         return self._run(tokens, attend, inputs)[0]
 
     def continued(self, tokens: Tensor, cache_name: str, cache: object) -> tuple[Tensor, Any]:
-        """Runs tokens that follow those in the model's own cache, which is None at first. Also returns the new one."""
-        hidden, output = self._run(tokens, None, {"use_cache": True, cache_name: cache})
+        """Runs whole rows if the model's own cache is None, and else only their last tokens. Also gives the cache."""
+        inputs = {"use_cache": True, cache_name: cache}
+        if cache is not None and cache_name == "past_key_values":  # Mamba's would want a mask of the new tokens alone
+            inputs["attention_mask"] = torch.ones_like(tokens)
+        hidden, output = self._run(tokens if cache is None else tokens[:, -1:], None, inputs)
         return hidden, output[cache_name]
 
     def logits_from(self, head_output: Tensor) -> Tensor:
@@ -84,16 +85,6 @@ class LanguageModel(nn.Module):
             return self._run(torch.ones(1, 1, dtype=torch.int64), None, {"use_cache": False})[1].logits[0, 0]
         finally:
             self._head_output = None
-
-    @contextmanager
-    def own_attention(self, name: str) -> Iterator[None]:
-        """Within, the model's own attention is transformers' implementation of that name."""
-        usual = self._own_attention
-        self._own_attention = name
-        try:
-            yield
-        finally:
-            self._own_attention = usual
 
     def _run(
         self, tokens: Tensor, attend: Callable[[AttentionCall], Tensor] | None, inputs: dict[str, Any]
@@ -105,7 +96,10 @@ class LanguageModel(nn.Module):
         self.attend = attend
         self.calls = 0
         self._hidden.clear()
-        output = self.model(input_ids=tokens, return_dict=True, **inputs)
+        # Without a mask some models are not causal, and others search the positions for packed samples, and wait.
+        output = self.model(
+            **{"input_ids": tokens, "attention_mask": torch.ones_like(tokens), **inputs}, return_dict=True
+        )
         if len(self._hidden) != 1 or self._hidden[0].shape[:-1] != tokens.shape:
             raise UnsupportedModel("The model does not call its output head once, with one vector for each token.")
         return self._hidden.pop(), output

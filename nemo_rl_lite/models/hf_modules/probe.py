@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from nemo_rl_lite.errors import UnsupportedModel
 from nemo_rl_lite.models.hf_modules.language_model import AttentionCall, LanguageModel, MaskRule
@@ -19,6 +20,8 @@ TOLERANCE = 1e-4
 """Of the distance between two hidden states, over their length."""
 SHARE_OF_CONTEXT = 0.01
 """The tolerance is also at most this share of what other tokens do to one, so that a probe cannot pass blindly."""
+CACHE_SLACK = {"float32": 1, "bfloat16": 30}
+"""Sampling without a cache is so slow that one is kept if it errs by less than the run's own rounding."""
 CACHE_ARGUMENTS = ("past_key_values", "cache_params")
 HARMLESS_OPTIONS = ("position_ids", "sliding_window", "softcap", "s_aux", "is_causal", "return_dict")
 """Those that attention may get with a value. The window is read from the mask."""
@@ -37,7 +40,7 @@ class SpanResult:
 
 
 class Probe:
-    """Each method must be called within the mode of `stand_ins`, with gradients off."""
+    """`model` has transformers' eager attention. Call each method within its stand-ins' mode, with gradients off."""
 
     def __init__(self, model: LanguageModel, stand_ins: StandIns, vocab_size: int, max_length: int) -> None:
         self.model = model
@@ -46,6 +49,9 @@ class Probe:
         self.has_soft_cap = False
         generator = torch.Generator().manual_seed(0)
         self.rows = torch.randint(vocab_size // 4, vocab_size // 2, (2, TOKENS), generator=generator)
+        padding = getattr(model.model.config.get_text_config(), "pad_token_id", None)
+        if padding is not None and 0 <= padding < vocab_size - 1:  # a sampler may draw it, and RoBERTa then skips it
+            self.rows[0, PROMPT // 2] = padding
         self.rows[1, :PROMPT] = self.rows[0, :PROMPT]
         self._generator = generator
         other_start = torch.cat([self.rows[0, :PROMPT] + 1, self.rows[0, PROMPT:]])
@@ -60,6 +66,11 @@ class Probe:
             raise UnsupportedModel("With random weights, the model's forward pass gives numbers that are not finite.")
         if not self._agree(self.model(self.rows[:1, : PROMPT + 2]), self._own[:1, : PROMPT + 2]):
             raise UnsupportedModel("The model is not causal: a token's result changes with the tokens after it.")
+
+    def is_like(self, other: LanguageModel) -> bool:
+        """Whether another build of the model, with the same weights, gives the same results."""
+        # transformers leaves the mask out of a row that is shorter than its window.
+        return all(self._agree(other(self.rows[:, :length]), self._own[:, :length]) for length in (2, TOKENS))
 
     def longest_steady_length(self) -> int:
         """Returns the length up to which a later token changes nothing. Dynamic RoPE and LongRoPE have such a limit."""
@@ -90,18 +101,18 @@ class Probe:
                 return scale, cap
         raise UnsupportedModel("The model does more to its head's output than scale it and cap it.")
 
-    def own_cache(self) -> str | None:
+    def own_cache(self, precision: str) -> str | None:
         """Returns the argument that takes the model's own cache, if decoding with it gives what the whole row does."""
         for name in CACHE_ARGUMENTS:
             try:
                 _, cache = self.model.continued(self.rows[:, :PROMPT], name, None)
                 decoded = []
                 for position in range(PROMPT, PROMPT + 2):
-                    hidden, cache = self.model.continued(self.rows[:, position, None], name, cache)
+                    hidden, cache = self.model.continued(self.rows[:, : position + 1], name, cache)
                     decoded.append(hidden)
             except Exception:  # the model's code may fail in any way on a cache that it does not take
                 continue
-            if self._agree(torch.cat(decoded, 1), self._own[:, PROMPT : PROMPT + 2]):
+            if self._agree(torch.cat(decoded, 1), self._own[:, PROMPT : PROMPT + 2], CACHE_SLACK[precision]):
                 return name
         return None
 
@@ -122,6 +133,8 @@ class Probe:
             except NeedsPlainWay:
                 raise
             except Exception as error:
+                if MaskRule.__name__ in str(error):
+                    raise NeedsPlainWay("it applies its attention mask itself") from None
                 raise NeedsPlainWay(f"it fails with another attention ({describe(error)})") from None
             finally:
                 self.has_soft_cap = any(call.soft_cap for call in attention.calls)
@@ -129,10 +142,8 @@ class Probe:
         ours = run()
         result = SpanResult(list(attention.calls), list(attention.modules))
         if not result.attention:
-            raise NeedsPlainWay("it does not use transformers' attention interface")
-        with self.model.own_attention("eager"):  # transformers' sdpa leaves out a soft cap
-            own = self.model(self.rows)
-        if not self._agree(ours, torch.cat([own[0], own[1, PROMPT:]])):
+            raise NeedsPlainWay("no layer of it uses transformers' attention interface")
+        if not self._agree(ours, torch.cat([self._own[0], self._own[1, PROMPT:]])):
             raise NeedsPlainWay("packed samples do not give the results of its own forward pass")
         self.stand_ins.shifted_range = len(tokens)  # as if they stood at the end of a long microbatch
         try:
@@ -146,8 +157,8 @@ class Probe:
             raise NeedsPlainWay("its layers cap their attention scores differently")
         return result
 
-    def _agree(self, ours: Tensor, expected: Tensor) -> bool:
-        return bool(_distances(ours, expected).max() <= self._tolerance)
+    def _agree(self, ours: Tensor, expected: Tensor, slack: float = 1) -> bool:
+        return bool(_distances(ours, expected).max() <= slack * self._tolerance)
 
 
 class _DenseAttention:
@@ -191,11 +202,24 @@ def _window_of(mask: object, max_length: int) -> int | None:
     keys = torch.arange(max_length)
     first = torch.zeros((), dtype=torch.int64)
     last = max_length - 1
-    window = int(mask.sees(first, first, keys[last], keys).sum())
-    queries = torch.tensor([0, 1, window - 1, window, window + 1, last // 2, last - 1, last]).clamp(0, last)[:, None]
-    if not torch.equal(mask.sees(first, first, queries, keys), (keys <= queries) & (queries - keys < window)):
+    with _ClampedIndices():
+        window = int(mask.sees(first, first, keys[last], keys).sum())
+        queries = torch.tensor([0, 1, window - 1, window, window + 1, last // 2, last - 1, last]).clamp(0, last)
+        visible = mask.sees(first, first, queries[:, None], keys)
+    distances = queries[:, None] - keys
+    if not torch.equal(visible, (distances >= 0) & (distances < window)):
         raise NeedsPlainWay("its attention mask is neither causal nor a sliding window")
     return window if window < max_length else None
+
+
+class _ClampedIndices(TorchFunctionMode):
+    """A mask may look up whether a token is part of an image. Those beyond the probe's count as its last."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple) and all(map(torch.is_tensor, args[1])):
+            tensor, indices = args
+            return tensor[tuple(index.clamp(max=side - 1) for index, side in zip(indices, tensor.shape, strict=False))]
+        return func(*args, **kwargs or {})
 
 
 def describe(error: Any) -> str:

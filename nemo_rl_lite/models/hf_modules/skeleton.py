@@ -58,10 +58,11 @@ class ModelSource:
         return AutoConfig.from_pretrained(repository, revision=self.folder.name, trust_remote_code=True)
 
 
-def build_skeleton(source: ModelSource, dtype: torch.dtype, config: Any = None, **options: Any) -> Any:
+def build_skeleton(source: ModelSource, dtype: torch.dtype, attention: str = "eager", config: Any = None) -> Any:
     """Returns the model in evaluation mode, so with no dropout. Buffers that no file holds have their values."""
     transformers.logging.set_verbosity_error()
     config = config or source.config()
+    options = {"attn_implementation": attention}
     if source.runs_remote_code and not Path(source.name).is_dir():
         options["code_revision"] = source.folder.name
     auto_class = AutoModelForCausalLM if source.runs_remote_code else _auto_class(config)

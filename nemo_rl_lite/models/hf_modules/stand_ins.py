@@ -47,10 +47,17 @@ class StandIns(TorchFunctionMode):
                 made[main[name]] = self._stand_in(name, tensor, index % VARIANTS) if tensor.is_meta else tensor
             set_tensor(model, name, made[main[name]])
             self._names[id(made[main[name]])] = main[name]
+        self._parameters = list(model.parameters())
+        self._versions = [compat.version_of(tensor) for tensor in self._parameters]
         compat.set_experts(model, STAND_IN_EXPERTS)
 
+    def have_changed(self) -> bool:
+        return self._versions != [compat.version_of(tensor) for tensor in self._parameters]
+
     def _stand_in(self, name: str, tensor: Tensor, variant: int) -> Tensor:
-        if name.endswith("bias"):
+        if name.endswith("dt_bias"):  # Mamba's time steps are small, and some of its paths clamp them
+            values = 4 * self._normal(tensor.shape, 1, variant, tensor.dtype) - 8
+        elif name.endswith("bias"):
             values = 0.02 * self._normal(tensor.shape, 1, variant, tensor.dtype)
         elif tensor.ndim < 2:  # these are mostly norms' weights, and larger ones would make a deep model chaotic
             values = 0.4 + 0.1 * self._normal(tensor.shape, 1, variant, tensor.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -38,17 +38,21 @@ GPU_LIBRARIES = ("fla", "causal_conv1d", "mamba_ssm")
 def trace(source: ModelSource, precision: str, wanted_length: int, tries_spans: bool) -> TracedModel:
     """`wanted_length` is the longest sequence of the run, unless the model's limit is less."""
     config_text = (source.folder / "config.json").read_bytes()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine, threads that wait for each other make it several times as slow
     try:
         return _trace(source, precision, wanted_length, tries_spans, config_text)
     except UserError:
         raise
     except Exception as error:  # the model's code may fail in any way
         raise UnsupportedModel(f"transformers could not build this model and run it: {describe(error)}") from None
+    finally:
+        torch.set_num_threads(threads)
 
 
 @cache
 def _trace(source: ModelSource, precision: str, wanted_length: int, tries_spans: bool, _: bytes) -> TracedModel:
-    model, stand_ins = _with_stand_ins(source, torch.float32)
+    model, stand_ins = _with_stand_ins(source, torch.float32, "eager")
     config = model.model.config
     limit = _length_limit(config.get_text_config())
     length = min(wanted_length, limit)
@@ -56,6 +60,8 @@ def _trace(source: ModelSource, precision: str, wanted_length: int, tries_spans:
     with stand_ins, torch.no_grad():
         with _noting_calls(model.model) as called:
             probe = Probe(model, stand_ins, vocab_size, length)
+        if stand_ins.have_changed():
+            raise UnsupportedModel("The model's forward pass changes its weights in evaluation mode.")
         probe.check_causality()
         logit_scale, logit_soft_cap = probe.head_function()
         steady_length = probe.longest_steady_length()
@@ -63,17 +69,20 @@ def _trace(source: ModelSource, precision: str, wanted_length: int, tries_spans:
         if not tries_spans:
             spans = SpanResult([], [])
             why_plain = "policy.dtensor_cfg.span_attention is false"
-        own_cache = probe.own_cache() if why_plain else None
+        own_cache = probe.own_cache(precision) if why_plain else None
     layers = _decoder_layers(model.model, called)
     loaded = _loaded(model, stand_ins, layers)
     adapted = _adapted(model.model, layers, called)
     styles, why_no_tp = _tp_styles(model.model, layers)
     attention = _with_splits(model.model, spans, styles)
+    if why_plain:
+        _check_backward_pass(model, stand_ins, probe.rows)
     if source.runs_remote_code:
         _check_gradients_without_training_mode(model, stand_ins, probe.rows)
 
-    if precision != "float32":
-        model, stand_ins = _with_stand_ins(source, getattr(torch, precision))
+    own_attention: Literal["sdpa", "eager"] = "sdpa" if why_plain and _takes_sdpa(source, probe) else "eager"
+    if precision != "float32" or own_attention != "eager":
+        model, stand_ins = _with_stand_ins(source, getattr(torch, precision), own_attention)
     measured = MeasuredPass(model, stand_ins, takes_spans=not why_plain)
     experts: list[Any] = list(filter(compat.uses_experts_interface, model.modules()))
     first = attention[0] if attention else TracedAttention(1, 1, measured.hidden_size, scale=1.0)
@@ -101,7 +110,7 @@ def _trace(source: ModelSource, precision: str, wanted_length: int, tries_spans:
         adapted=adapted,
         attention=attention,
         why_plain=why_plain,
-        own_attention="sdpa" if compat.attention_name(model.model) != "eager" and not probe.has_soft_cap else "eager",
+        own_attention=own_attention,
         own_cache=own_cache,
         logit_scale=logit_scale,
         logit_soft_cap=logit_soft_cap,
@@ -115,7 +124,7 @@ def _trace(source: ModelSource, precision: str, wanted_length: int, tries_spans:
     )
 
 
-def _with_stand_ins(source: ModelSource, dtype: torch.dtype) -> tuple[LanguageModel, StandIns]:
+def _with_stand_ins(source: ModelSource, dtype: torch.dtype, attention: str) -> tuple[LanguageModel, StandIns]:
     config = source.config()
     for key in SCAN_CHUNK_KEYS:
         if hasattr(config.get_text_config(), key):
@@ -123,13 +132,25 @@ def _with_stand_ins(source: ModelSource, dtype: torch.dtype) -> tuple[LanguageMo
     hidden = [name for name in GPU_LIBRARIES if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
-        skeleton = build_skeleton(source, dtype, config)
+        skeleton = build_skeleton(source, dtype, attention, config)
     finally:
         for name in hidden:
             del sys.modules[name]
     if any(parameter.ndim == 0 for parameter in skeleton.parameters()):
         raise UnsupportedModel("The model has a parameter without dimensions, which FSDP cannot shard.")
     return LanguageModel(skeleton), StandIns(skeleton)
+
+
+def _takes_sdpa(source: ModelSource, probe: Probe) -> bool:
+    """transformers' sdpa saves much memory. But it leaves out a soft cap, which small scores would not show."""
+    if probe.has_soft_cap:
+        return False
+    try:
+        model, stand_ins = _with_stand_ins(source, torch.float32, "sdpa")
+    except ValueError:  # the model has none
+        return False
+    with stand_ins, torch.no_grad():
+        return probe.is_like(model)
 
 
 def _length_limit(config: Any) -> int:
@@ -213,6 +234,18 @@ def _tp_counts(model: Any, styles: Mapping[str, str], attention: tuple[TracedAtt
         if not split.is_vocabulary:
             descriptions.setdefault(tensors[name].shape[split.dim] // split.parts, f"units in {name}")
     return {f"{count} {description}": count for count, description in descriptions.items()}
+
+
+def _check_backward_pass(model: LanguageModel, stand_ins: StandIns, tokens: torch.Tensor) -> None:
+    """Only the embeddings' gradient is asked for, since a weight's would be as large as the real weight."""
+    embedded: list[torch.Tensor] = []
+
+    def note(_: nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with stand_ins, torch.enable_grad(), model.model.get_input_embeddings().register_forward_hook(note):
+        model(tokens[:1, :2]).sum().backward(inputs=embedded)
 
 
 def _check_gradients_without_training_mode(model: LanguageModel, stand_ins: StandIns, tokens: torch.Tensor) -> None:

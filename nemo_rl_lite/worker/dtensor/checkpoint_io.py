@@ -107,7 +107,7 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(self, pieces: list[_Piece], folder: Path) -> None:
-        super().__init__(flatten_state_dict=False)
+        super().__init__()
         self._pieces = {_key_of(piece.index): piece for piece in pieces}
         self._folder = folder
 

@@ -43,8 +43,7 @@ class ShardedModel:
                     self._load(name, files)
                     del unloaded[name]
                 self._shard(module, stays_gathered=plan.keeps_layers_gathered)
-                if group.size() > 1:
-                    module.register_forward_pre_hook(_give_every_parameter_a_gradient, with_kwargs=True)
+                module.register_forward_pre_hook(_give_every_parameter_a_gradient, with_kwargs=True)
         for name in unloaded:
             self._load(name, files)
         self._shard(model.root, stays_gathered=True)  # the head is used after its forward pass
@@ -165,7 +164,7 @@ class ShardedModel:
 
 
 def _give_every_parameter_a_gradient(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """FSDP reduces only the gradients that exist, so the ranks would disagree over an expert that one did not use."""
+    """FSDP reduces only the gradients that exist, so ranks and microbatches would disagree over an idle expert."""
 
     def fill(_: Tensor) -> None:
         for parameter in parameters:

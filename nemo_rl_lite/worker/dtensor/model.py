@@ -41,7 +41,7 @@ class _Layer:
 
 def skeleton_for(plan: Plan, source: ModelSource) -> nn.Module:
     assert plan.traced
-    return build_skeleton(source, getattr(torch, plan.precision), attn_implementation=plan.traced.own_attention)
+    return build_skeleton(source, getattr(torch, plan.precision), plan.traced.own_attention)
 
 
 class RankModel:

@@ -79,7 +79,7 @@ class PlainSampler:
             else:
                 hidden = model.root(fed)
             tokens, new_logprobs = self._choose(hidden[:, -1], sampling, seeds, positions)
-            fed = tokens[:, None] if cache_name else torch.cat([fed, tokens[:, None]], 1)
+            fed = torch.cat([fed, tokens[:, None]], 1)
             positions = positions + 1
             for row, (token, logprob) in enumerate(zip(tokens.tolist(), new_logprobs.tolist(), strict=True)):
                 if requests[row].seed in completions:

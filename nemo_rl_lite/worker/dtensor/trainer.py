@@ -41,31 +41,25 @@ class Trainer:
         self.sharded.drop_gradients()
         with self.sharded.passes():
             for index, samples in enumerate(microbatches):
-                is_last = index == len(microbatches) - 1
-                self.sharded.start_microbatch(is_last)
-                sums = self._backward(self._head_inputs(samples, sampling), objective, index == 0, is_last)
+                self.sharded.start_microbatch(is_last=index == len(microbatches) - 1)
+                sums = self._backward(self._head_inputs(samples, sampling), objective)
                 if sums:
                     microbatch_sums.append(sums)
         self.sharded.sum_partial_gradients()
         return added_up(microbatch_sums)
 
-    def _backward(self, inputs: HeadInputs, objective: Objective, is_first: bool, is_last: bool) -> dict[str, Tensor]:
-        """The head adds up its own gradient in float32, and hands it to FSDP with the last microbatch."""
+    def _backward(self, inputs: HeadInputs, objective: Objective) -> dict[str, Tensor]:
+        """The head computes its gradients a chunk at a time, and autograd takes them from there to FSDP."""
         layer = inputs.head.layer
         trained = [tensor for tensor in (layer.weight, layer.bias) if tensor is not None and tensor.requires_grad]
-        if is_first:
-            for tensor in trained:
-                vars(tensor)["main_grad"] = torch.zeros_like(tensor, dtype=torch.float32)
+        for tensor in trained:
+            vars(tensor)["main_grad"] = torch.zeros_like(tensor, dtype=torch.float32)
         sums: dict[str, Tensor] = {}
         grad_hidden = torch.zeros_like(inputs.hidden)
         if inputs.samples:
             grad_hidden, sums = objective.gradient_and_sums(inputs)
-        outputs = [inputs.hidden]
-        gradients = [all_reduce(grad_hidden, self.groups.tp)]
-        if is_last:
-            outputs += trained
-            gradients += [vars(tensor).pop("main_grad").to(tensor.dtype) for tensor in trained]
-        torch.autograd.backward(outputs, gradients)
+        gradients = [vars(tensor).pop("main_grad").to(tensor.dtype) for tensor in trained]
+        torch.autograd.backward([inputs.hidden, *trained], [all_reduce(grad_hidden, self.groups.tp), *gradients])
         return sums
 
     def _head_inputs(self, samples: Sequence[Sample], sampling: SamplingParams) -> HeadInputs:

@@ -337,7 +337,7 @@ def _attend_to_split(
             else:
                 block = tl.load(values + offsets + d, present & (d < SIZE), 0.0)
             scores *= scale
-            if SOFT_CAP:
+            if SOFT_CAP > 0:
                 scores = SOFT_CAP * (2 * tl.sigmoid(scores * (2 / SOFT_CAP)) - 1)  # which is tanh
             scores = tl.where(key_index[None] < stop, scores, float("-inf"))
             if WINDOW:

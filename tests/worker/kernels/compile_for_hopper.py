@@ -88,7 +88,8 @@ def launch_attention(dtype):
     kernels.attend(step, 3, q, QueryTile(6, 128), 0.1, window=128, sinks=weights)
     wide = torch.zeros(2, 2, 10, 256, dtype=dtype)  # Qwen3.5's
     q = kernels.append(step, 3, wide[:, :, :-2], wide[:, :, -2], wide[:, :, -1], floats[:0], 1.0)
-    kernels.attend(step, 3, q, QueryTile(8, 128), 0.1)
+    kernels.attend(step, 3, q, QueryTile(8, 128), 0.1, soft_cap=50.0)
+    kernels.attend(step, 3, torch.zeros(2, 16, 512, dtype=dtype), QueryTile(8, 32), 1.0)  # Gemma 4's
     q = torch.zeros(2, 16, 576, dtype=dtype)
     q = kernels.append_latent(step, 3, q, q, floats, Latent(None, 512, 64, 128, True), 1.0)
     kernels.attend(step, 3, q, QueryTile(16, 32), 0.1, value_size=512)

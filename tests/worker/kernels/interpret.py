@@ -84,6 +84,13 @@ def check_worker(plan, rendezvous):
     check_sampling(worker)
 
 
+def check_transformers_modules(plan, rendezvous):
+    with patch("os.sched_getaffinity", return_value={0}):
+        worker = Worker(plan, 0, rendezvous, Path(plan.model_name))
+    requests = make_requests(prompt_lengths=(9,), group_size=2, new_tokens=2)
+    assert_same_as_pytorch(lambda: logprobs_of(sample_on(worker, requests)), atol=1e-5, rtol=0)
+
+
 def check_frozen_states(plan, rendezvous):
     """In a burst, the kernels leave the state of a sequence that has ended as PyTorch does."""
     with patch("os.sched_getaffinity", return_value={0}):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.any_model import save_any_model
 from tests.jobs import MEGATRON, plan_for
 from tests.tiny import save_tiny_model
 from tests.worker.direct import in_a_fork
@@ -28,6 +29,17 @@ def test_a_worker_trains_and_samples_with_the_kernels_as_with_pytorch(family, lo
     model = save_tiny_model(family, tmp_path / "model", **MODELS[family])
     plan = plan_for(model, {f"{MEGATRON}.peft.enabled": lora}, length=600)
     interpreted("check_worker", plan, f"file://{tmp_path}/rendezvous")
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "gemma4_text"])
+def test_the_kernels_take_a_soft_cap_and_layers_of_several_shapes(model_type, tmp_path):
+    changes = {
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "num_kv_shared_layers": 0,
+    }
+    plan = plan_for(save_any_model(model_type, tmp_path / "model", **changes), length=64)
+    interpreted("check_transformers_modules", plan, f"file://{tmp_path}/rendezvous")
 
 
 def test_the_kernels_leave_the_state_of_a_sequence_that_has_ended(tmp_path):

@@ -1,0 +1,2 @@
+# @package _global_
+policy: {model_name: google/gemma-3-27b-it}
