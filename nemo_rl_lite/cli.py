@@ -97,9 +97,7 @@ def _export(arguments: Sequence[str]) -> None:
     parser = _subcommand("export", "Writes a checkpoint as a Hugging Face model. Needs no GPU.")
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("folder", type=Path, help="new or empty")
-    parser.add_argument(
-        "--base-model", help="LoRA, Qwen3.5 and Qwen3-Next: where the starting model is, if it has moved"
-    )
+    parser.add_argument("--base-model", help="where the starting model is, if the export needs it and it has moved")
     options = parser.parse_args(arguments)
     from nemo_rl_lite.driver.export import export
 

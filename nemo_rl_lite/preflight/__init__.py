@@ -1,4 +1,4 @@
-"""Turns settings into a Plan, or into a list of all that is wrong with them. Needs no GPU, weights, torch or Ray."""
+"""Turns settings into a Plan, or into a list of all that is wrong with them. Needs no GPU, weights or Ray."""
 
 from collections.abc import Mapping
 from typing import Any

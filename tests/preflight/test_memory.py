@@ -9,7 +9,7 @@ import torch
 
 from nemo_rl_lite.preflight import memory
 from nemo_rl_lite.protocol.types import Request, StopCriteria
-from tests.jobs import GRPO, plan_for
+from tests.jobs import DTENSOR, GRPO, plan_for
 from tests.ranks import policy_for
 from tests.tiny import random_samples, save_tiny_model
 from tests.worker.probes import NLL
@@ -25,7 +25,8 @@ def start_counting(worker):
     worker.sampler.release()
     if worker.plan.device == "cuda":
         return torch.cuda.reset_peak_memory_stats()
-    storages = [one.untyped_storage() for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
+    storages = [one.untyped_storage() for one in gc.get_objects() if type(one) in (torch.Tensor, torch.nn.Parameter)]
+    storages = [storage for storage in storages if storage.device.type != "meta"]
     worker.held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     # Without this flag the allocator's total misses what gloo's threads free, and grows with each collective.
     ctypes.c_bool.in_dll(ctypes.CDLL("libc10.so"), "FLAGS_caffe2_report_cpu_memory_usage").value = True
@@ -68,6 +69,8 @@ def measured(policy, work):
         ("qwen3_moe", {"pp": 2, "ep": 2}, 4),
         ("qwen3_5", {}, 4),
         ("nemotron_h", {}, 4),
+        ("llama", DTENSOR | {"kl": 0.1, "workers": 2}, 4),
+        pytest.param("qwen3", DTENSOR | {"dtensor_tp": 2, "dtensor_recompute": True}, 4, marks=pytest.mark.exhaustive),
     ],
     ids=str,
 )

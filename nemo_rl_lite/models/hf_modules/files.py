@@ -70,21 +70,19 @@ class ModelFiles:
     def export_order(self, changed: Collection[str]) -> list[str]:
         """Returns the changed tensors in the order in which `exported` asks for them."""
         names = (self._main_names[name] for targets in self._targets.values() for name in targets)
-        return [name for name in dict.fromkeys(names) if name in changed]
+        return [name for name in names if name in changed]
 
     def exported(self, changed: Collection[str], fetch: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yields all stored tensors: the changed ones from `fetch`, by their main names, and the rest as they are."""
-        written: set[str] = set()
         for unit, sources in self._conversions.sources.items():
             names = {name: self._main_names[name] for name in self._targets.get(unit, ())}
             if not any(main in changed for main in names.values()):
                 yield from ((name, self._slice(name)[...]) for name in sources)
-            elif not written.issuperset(names.values()):  # a tied tensor is written once
+            else:
                 tensors = {
                     name: fetch(main) if main in changed else self.read(main)[...] for name, main in names.items()
                 }
                 yield from self._conversions.revert(unit, tensors).items()
-                written.update(names.values())
 
     def _read_from(self, unit: str, name: str) -> Any:
         sources = self._conversions.sources[unit]

@@ -35,7 +35,8 @@ class Projection:
             inputs = self.tp.split(inputs, -1)
 
         weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-        output = linear(inputs, weight, None if is_partial_sum else module.bias)
+        # FSDP gathers every weight in one dtype, also that of a router which the model builds and feeds in float32.
+        output = linear(inputs, weight.to(inputs.dtype), None if is_partial_sum else module.bias)
         if self.adapter_scale:
             output = output + linear(linear(inputs, module.lora_A) * self.adapter_scale, module.lora_B)
 

@@ -133,6 +133,7 @@ def test_the_estimate_is_above_what_a_microbatch_saves_and_near_it(tmp_path, rec
 def test_missing_weights_are_refused_and_unknown_ones_are_named_and_carried_over(model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     weights = weights_in(model) | {"model.mtp.steps": torch.arange(3)}
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()  # some publishers store a tied head too
     save_file(weights, folder / "model.safetensors")
     plan = plan_for(folder, DTENSOR)
     assert "no place for 1 of the stored tensors, such as model.mtp.steps" in next(unread_tensors(plan, folder))
