@@ -130,7 +130,7 @@ class ShardedModel:
         """A gradient is made in the weights' precision, and copied to float32 to be reduced."""
         if not self._trains_all:
             return FLOAT32_BYTES * self._trained
-        passing = (self._dtype_bytes + FLOAT32_BYTES) * max(self._largest_layer, self._outside_layers)
+        passing = (self._dtype_bytes + FLOAT32_BYTES) * self._largest_layer
         head = FLOAT32_BYTES * self._vocab_shard * self.model.hidden_size
         if self.plan.keeps_layers_gathered:  # the sharded gradient comes as this one goes
             return passing + head + FLOAT32_BYTES * (self._trained - self._trained_shard)
@@ -168,7 +168,9 @@ class ShardedModel:
             logit_bytes += FLOAT32_BYTES
         head = min(self._tokens, plan.head_chunk_tokens) * self._vocab_shard * logit_bytes
         passing = max(head, self._tokens * self._saved_in_a_layer // 2, self._keys_under_cp)
-        return self._tokens * (saved + 3 * hidden) + passing
+        # The embedding's gradient comes last, when the rest is freed.
+        at_the_end = (self._dtype_bytes + FLOAT32_BYTES) * self._outside_layers if self._trains_all else 0
+        return max(self._tokens * (saved + 3 * hidden) + passing, at_the_end)
 
     @property
     def _keys_under_cp(self) -> int:

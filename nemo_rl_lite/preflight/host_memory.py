@@ -30,7 +30,7 @@ def bytes_to_request(plan: Plan) -> int:
 
 
 def check_this_machine(plan: Plan) -> None:
-    """Refuses a run that would train here until its first save, and be killed there."""
+    """Refuses a run that would be killed here for lack of host memory, as late as in its first save."""
     settings = plan.settings
     if settings.dry_run or settings.cluster.launcher == "slurm" or os.environ.get("RAY_ADDRESS"):
         return
@@ -39,6 +39,10 @@ def check_this_machine(plan: Plan) -> None:
     if plan.device == "cpu":
         needed += plan.workers_per_node * memory.peak_bytes(plan)
     total = host_memory()
+    if parts.get("offload", 0) > total:
+        rule = f"It takes {parts['offload'] / GIB:.1f} GiB of host memory, and this machine has {total / GIB:.1f}."
+        key = "policy.dtensor_cfg.cpu_offload"
+        raise SettingsError([ConfigIssue(key, True, rule, f"more nodes, or policy.lora.enabled=true, or {key}=false")])
     if "checkpoint" in parts and needed > total:
         rule = (
             f"A save copies {parts['checkpoint'] / GIB:.1f} GiB to host memory. "

@@ -43,7 +43,7 @@ def _check_on_dtensor(settings: Settings, model: TracedModel) -> Iterator[Config
         working = next(size for size in range(layout.tp, 0, -1) if common % size == 0)
         yield issue_with_value(settings, keys.tp, f"It must divide the model's {undivided[0]}.", working)
     if model.why_plain:
-        rule = f"It needs packed samples, and this model runs the plain way, as {model.why_plain}."
+        rule = f"It needs packed samples, and this model runs the plain way, because {model.why_plain}."
         if layout.cp > 1:
             yield issue_with_value(settings, keys.cp, rule, 1)
         if layout.sp:

@@ -13,7 +13,7 @@ from nemo_rl_lite.driver.rollout import runner
 from nemo_rl_lite.driver.run import run
 from nemo_rl_lite.preflight import make_plan
 from tests.data.fixtures import write_jsonl
-from tests.jobs import MEGATRON, assert_same_run, stop_after
+from tests.jobs import DTENSOR, MEGATRON, assert_same_run, stop_after
 from tests.ranks import Ranks, forked
 from tests.rollouts import ENVIRONMENTS, playing, script_the_model
 from tests.worker.sampling import _watch_sampler
@@ -64,6 +64,8 @@ def test_the_reward_is_the_sum_of_the_steps_and_get_reward_and_reset_ends_the_pr
     [
         pytest.param({"workers": 2, "env.max_concurrency": 5} | OVERLAPS, id="dp2"),
         pytest.param({"tp": 2, "sp": True, "cp": 2}, id="tp*cp", marks=pytest.mark.exhaustive),
+        pytest.param(DTENSOR | {"workers": 2}, id="dtensor", marks=pytest.mark.exhaustive),
+        pytest.param(DTENSOR | {"workers": 2, "policy.dtensor_cfg.span_attention": False}, id="the plain way"),
         pytest.param({"pp": 2}, id="pp2", marks=pytest.mark.exhaustive),
     ],
 )

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from nemo_rl_lite.driver.tracking import lines
-from tests.jobs import REWARDS, ROOT, SFT, assert_same_run, finished
+from tests.jobs import DTENSOR, GRPO, REWARDS, ROOT, SFT, assert_same_run, finished
 from tests.launch.running import AWKWARD, HELD, wait_until
 from tests.rollouts import playing
 
@@ -98,6 +98,13 @@ def test_episodes_are_spread_over_two_nodes_and_give_the_same_run(login, job, ba
     assert "ExitCode=0:0" in wait_for_state(login, number, "COMPLETED"), log.read_text()
     assert Counter(event["host"] for event in lines.read(events)) == {"n1": 6, "n2": 6}
     assert_same_run(job, baseline(settings))
+
+
+@pytest.mark.exhaustive
+def test_the_dtensor_backend_shards_across_two_nodes_and_gives_the_same_run(login, job, baseline):
+    number, log = submit(login, job, GRPO, DTENSOR, {"cluster.num_nodes": 2})
+    assert "ExitCode=0:0" in wait_for_state(login, number, "COMPLETED"), log.read_text()
+    assert_same_run(job, baseline(GRPO))
 
 
 def test_a_sweep_is_one_job_for_each_point_and_a_failing_job_has_a_failing_status(login, job):

@@ -1,9 +1,12 @@
 """The choice of a backend, the probe's verdicts, and the settings that belong to each backend."""
 
+from dataclasses import replace
+
 import pytest
 
 from nemo_rl_lite.driver.tracking.summary import _backend_notes
 from nemo_rl_lite.errors import SettingsError
+from nemo_rl_lite.preflight import host_memory, memory
 from tests.any_model_shapes import tiny_config
 from tests.jobs import DTENSOR, MEGATRON, plan_for
 
@@ -91,6 +94,15 @@ def test_a_rope_that_changes_with_the_length_limits_the_length(config_of):
 )
 def test_a_model_that_would_be_wrong_is_refused(config_of, model_type, changes, reason):
     assert reason in refusal(config_of(model_type, **changes))
+
+
+def test_offload_moves_the_state_to_the_host_s_estimate_and_must_fit_there(model, monkeypatch):
+    plan = plan_for(model, DTENSOR, {"policy.dtensor_cfg.cpu_offload": True}, device="cuda", dry_run=True, workers=2)
+    assert memory.training_bytes(plan)["optimizer"] == 0
+    assert host_memory.node_bytes(plan)["offload"] == pytest.approx(16 * plan.model.parameters, rel=0.01)
+    monkeypatch.setattr(host_memory, "host_memory", lambda: 8 * plan.model.parameters)
+    with pytest.raises(SettingsError, match="cpu_offload=false"):
+        host_memory.check_this_machine(replace(plan, settings=plan.settings.with_values({"dry_run": False})))
 
 
 def test_a_run_that_does_not_fit_is_told_this_backend_s_keys(config_of):

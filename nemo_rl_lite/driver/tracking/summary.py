@@ -122,9 +122,10 @@ def _backend_notes(plan: Plan) -> Iterator[str]:
         return
     yield "DTensor (FSDP2), on the code that comes with the model" if model.runs_remote_code else "DTensor (FSDP2)"
     if model.why_not_megatron:
-        yield f"Megatron's cannot take this model. {model.why_not_megatron}"
+        cause = model.why_not_megatron.partition("; ")[0].removesuffix(".")  # without the list of what it does take
+        yield f"The Megatron backend cannot take this model. {cause}."
     if model.why_plain:
-        yield f"The plain way, which is slower, as {model.why_plain}: no packing, and no shared prompts."
+        yield f"It runs the plain way, with no packing and no shared prompts, because {model.why_plain}."
         if plan.settings.rollout:
             uses = "its own cache" if model.own_cache else "the whole sequence again for each token, which is very slow"
             yield f"Sampling uses {uses}."

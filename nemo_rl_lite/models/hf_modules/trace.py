@@ -154,7 +154,7 @@ def _takes_sdpa(source: ModelSource, probe: Probe) -> bool:
 
 
 def _length_limit(config: Any) -> int:
-    stated = getattr(config, "max_position_embeddings", None) or NO_LIMIT
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or NO_LIMIT
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn" and rope.get("factor"):  # as in `families`
         return max(stated, int(rope["factor"] * rope.get("original_max_position_embeddings", stated)))
