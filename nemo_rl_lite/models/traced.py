@@ -22,7 +22,7 @@ class TracedAttention:
 
 
 @dataclass(frozen=True)
-class ParameterCounts:
+class SplitParameters:
     """Numbers of parameters. Those that TP would split are counted apart."""
 
     replicated: int
@@ -36,10 +36,10 @@ class ParameterCounts:
 class Footprint:
     """What the memory estimate needs."""
 
-    parameters: ParameterCounts
+    parameters: SplitParameters
     """All that are loaded."""
-    in_layers: ParameterCounts
-    largest_layer: ParameterCounts
+    in_layers: SplitParameters
+    largest_layer: SplitParameters
     decoder_layers: int
     adapters_per_rank: int
     """The parameters of LoRA at rank 1."""

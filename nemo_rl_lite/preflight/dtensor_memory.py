@@ -14,7 +14,7 @@ LAYERS_IN_FLIGHT = 2
 
 
 @dataclass(frozen=True)
-class ShardedModel:
+class FsdpWorker:
     """The memory estimate for a worker. It answers as `memory_model.Stage` does."""
 
     plan: Plan

@@ -11,7 +11,7 @@ from typing import Any
 from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, pages_for
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.preflight.dtensor_memory import ShardedModel
+from nemo_rl_lite.preflight.dtensor_memory import FsdpWorker
 from nemo_rl_lite.preflight.memory_model import Stage
 
 USABLE = {"cuda": 0.85, "cpu": 0.6}
@@ -26,10 +26,10 @@ LEAST_STATES = 2
 """A prompt's and a sequence's."""
 
 
-def stages_of(plan: Plan) -> list[Stage | ShardedModel]:
+def stages_of(plan: Plan) -> list[Stage | FsdpWorker]:
     """Returns the estimate for a worker of each pipeline stage."""
     if plan.traced:
-        return [ShardedModel(plan, plan.traced)]
+        return [FsdpWorker(plan, plan.traced)]
     return [Stage(plan, at, layers) for at, layers in enumerate(plan.layout.stages(plan.model.layers))]
 
 
@@ -117,7 +117,7 @@ def _state_slots(plan: Plan) -> int:
     return max(LEAST_STATES, int(wanted * min(shares)))
 
 
-def _room(stage: Stage | ShardedModel) -> int:
+def _room(stage: Stage | FsdpWorker) -> int:
     return int(usable_bytes(stage.plan) - _sum(stage.sampling()))
 
 

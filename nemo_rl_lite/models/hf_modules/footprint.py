@@ -11,7 +11,7 @@ from nemo_rl_lite.models.hf_modules import compat, tp_plan
 from nemo_rl_lite.models.hf_modules.language_model import AttentionCall, LanguageModel
 from nemo_rl_lite.models.hf_modules.skeleton import main_names, stored_tensors
 from nemo_rl_lite.models.hf_modules.stand_ins import StandIns
-from nemo_rl_lite.models.traced import Footprint, ParameterCounts
+from nemo_rl_lite.models.traced import Footprint, SplitParameters
 
 TOKENS = 31
 """Hardly any weight has a side that is a multiple of this, so the tensors that do are activations."""
@@ -77,10 +77,10 @@ def footprint_of(
     names = [name for name in set(main_names(model).values()) if name in loaded]
     names = [name for name in names if isinstance(tensors[name], nn.Parameter)]
 
-    def count(among: Iterable[str]) -> ParameterCounts:
+    def count(among: Iterable[str]) -> SplitParameters:
         sizes = {name: tensors[name].numel() for name in among}
         split = sum(size for name, size in sizes.items() if name in splits)
-        return ParameterCounts(sum(sizes.values()) - split, split)
+        return SplitParameters(sum(sizes.values()) - split, split)
 
     by_layer = [[name for name in names if name.startswith(f"{layer}.")] for layer in layers]
     in_layers = count(name for layer in by_layer for name in layer)

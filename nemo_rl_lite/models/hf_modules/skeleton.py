@@ -41,6 +41,7 @@ class ModelSource:
         return read_json(self.folder / "config.json")
 
     def config(self) -> Any:
+        transformers.logging.set_verbosity_error()
         written = self.written_config()
         if written.get("quantization_config"):
             raise UnsupportedModel("The model's weights are quantised, and the DTensor backend reads plain ones only.")
@@ -60,7 +61,6 @@ class ModelSource:
 
 def build_skeleton(source: ModelSource, dtype: torch.dtype, attention: str = "eager", config: Any = None) -> Any:
     """Returns the model in evaluation mode, so with no dropout. Buffers that no file holds have their values."""
-    transformers.logging.set_verbosity_error()
     config = config or source.config()
     options = {"attn_implementation": attention}
     if source.runs_remote_code and not Path(source.name).is_dir():

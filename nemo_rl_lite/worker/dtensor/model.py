@@ -23,7 +23,7 @@ from nemo_rl_lite.models.hf_modules.skeleton import (
 from nemo_rl_lite.models.hf_writer import adapter_name
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.dtensor.projection import Projection
-from nemo_rl_lite.worker.dtensor.shards import Shard
+from nemo_rl_lite.worker.dtensor.shards import ParameterShard
 from nemo_rl_lite.worker.dtensor.tensor_parallel import TensorParallel
 from nemo_rl_lite.worker.ops.attention_context import AttentionContext
 from nemo_rl_lite.worker.ops.head import OutputLayer
@@ -54,7 +54,7 @@ class RankModel:
         self.skeleton = skeleton
         self.root = LanguageModel(skeleton)
         self.tp = TensorParallel(tp_group)
-        self.shards: dict[str, Shard] = {}
+        self.shards: dict[str, ParameterShard] = {}
         """By each parameter's main name."""
         self.buffers: list[str] = []
         """The main names of those that the files hold."""
@@ -137,7 +137,7 @@ class RankModel:
                 self.buffers.append(name)
 
     def _add_shard(self, name: str, stored_name: str, shape: tuple[int, ...], split: tp_plan.Split | None) -> None:
-        self.shards[name] = Shard.of(name, stored_name, shape, split, self.plan.layout, self.tp.group)
+        self.shards[name] = ParameterShard.of(name, stored_name, shape, split, self.plan.layout, self.tp.group)
 
     def _add_adapter(self, name: str, projection: Projection) -> None:
         """The matrix that meets the layer's split side is split like it. The other's gradient is summed."""

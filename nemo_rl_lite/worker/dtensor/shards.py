@@ -15,7 +15,7 @@ type Offset = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Shard:
+class ParameterShard:
     """A TP rank's part of a parameter."""
 
     name: str
@@ -31,7 +31,7 @@ class Shard:
     @classmethod
     def of(
         cls, name: str, stored_name: str, whole: tuple[int, ...], split: Split | None, layout: Layout, tp: ProcessGroup
-    ) -> "Shard":
+    ) -> "ParameterShard":
         if split is None:
             return cls(name, stored_name, whole, whole, 0, ((0, 0, whole[0]),), is_split=False)
         part = whole[split.dim] // split.parts

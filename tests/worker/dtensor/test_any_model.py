@@ -46,9 +46,9 @@ def test_a_vision_language_model_trains_on_text_and_its_export_keeps_the_rest(tm
 
 def test_a_tp_plan_that_would_give_a_wrong_gradient_is_refused_before_any_step(tmp_path):
     folder = save_any_model("apertus", tmp_path)  # its activation has parameters, which its plan does not name
-    with Ranks(plan_for(folder, SMALL_CACHE, dtensor_tp=2), folder) as ranks:
-        with pytest.raises(UserError, match=r"act_fn.alpha_p would be wrong. Set .*tensor_parallel_size=1"):
-            ranks.apply(lambda worker: None)
+    message = r"act_fn.alpha_p would be wrong. Set .*tensor_parallel_size=1"
+    with Ranks(plan_for(folder, SMALL_CACHE, dtensor_tp=2), folder) as ranks, pytest.raises(UserError, match=message):
+        ranks.apply(lambda worker: None)
 
 
 @pytest.mark.exhaustive

@@ -39,6 +39,7 @@ def test_the_kernels_take_a_soft_cap_and_layers_of_several_shapes(model_type, tm
         "num_kv_shared_layers": 0,
     }
     plan = plan_for(save_any_model(model_type, tmp_path / "model", **changes), length=64)
+    assert plan.packs
     interpreted("check_transformers_modules", plan, f"file://{tmp_path}/rendezvous")
 
 
