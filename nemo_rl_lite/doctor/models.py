@@ -33,6 +33,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 ZERO_CENTERED = ("qwen3_5_text", "gemma2", "gemma3_text")
 """Their norms multiply by 1 plus the weight, except within a recurrent layer."""
+UNSCALED_ATTENTION = ("gemma4_text",)
+"""Their queries' norms must keep the scores small."""
 
 
 def save_models(families: list[str], folder: Path) -> None:
@@ -47,8 +49,8 @@ def save_models(families: list[str], folder: Path) -> None:
         for name, parameter in model.named_parameters():  # large enough that every part shows in the logits
             is_zero_centered = family in ZERO_CENTERED and "linear_attn" not in name
             mean = 1.0 if "norm" in name and not is_zero_centered else 0.0
-            if family == "gemma4_text" and name.endswith("q_norm.weight"):
-                mean = len(parameter) ** -0.5  # its attention has no scale of its own
+            if family in UNSCALED_ATTENTION and name.endswith("q_norm.weight"):
+                mean = len(parameter) ** -0.5
             if name.endswith("A_log"):
                 mean = -3.0  # so that a state lasts for tens of tokens
             parameter.data.normal_(mean, std=0.8 * parameter.shape[-1] ** -0.5)

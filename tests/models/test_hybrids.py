@@ -142,9 +142,9 @@ def test_a_recipes_layout_gives_the_run_of_one_rank(job, family, shape, layout, 
     ],
     ids=str,
 )
-def test_what_would_not_be_computed_rightly_is_refused(models, tmp_path, family, config, settings, rule):
+def test_what_megatron_would_not_compute_rightly_is_refused(models, tmp_path, family, config, settings, rule):
     with pytest.raises(SettingsError, match=rule):
-        plan_for(changed(models(family), tmp_path, **config), settings)
+        plan_for(changed(models(family), tmp_path, **config), settings, {"policy.dtensor_cfg.enabled": False})
 
 
 @pytest.mark.skipif(not REAL_CONFIGS.is_dir(), reason="The published configs are not here.")
