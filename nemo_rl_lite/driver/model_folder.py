@@ -25,8 +25,9 @@ def save_config_and_tokenizer(plan: Plan, tokenizer: Tokenizer, folder: Path) ->
     source = hub.small_files(plan.model_name)
     if plan.traced:  # its export holds all that the starting model did
         config = json.loads((source / "config.json").read_bytes())
-        for file in _code_files(plan, source):
-            shutil.copyfile(file, folder / file.name)
+        if plan.traced.runs_remote_code:
+            for file in source.glob("*.py"):
+                shutil.copyfile(file, folder / file.name)
     else:
         config = families.for_export(families.read_config(source / "config.json"))
     (folder / "config.json").write_text(json.dumps(_with_precision(config, plan.precision), indent=2))
@@ -44,10 +45,6 @@ def save_config_and_tokenizer(plan: Plan, tokenizer: Tokenizer, folder: Path) ->
     if "vision_config" in config:
         for file in filter(None, (hub.find_file(plan.model_name, name) for name in PROCESSOR_FILES)):
             shutil.copyfile(file, folder / file.name)
-
-
-def _code_files(plan: Plan, source: Path) -> list[Path]:
-    return sorted(source.glob("*.py")) if plan.traced and plan.traced.runs_remote_code else []
 
 
 def _with_precision(config: dict[str, Any], precision: str) -> dict[str, Any]:

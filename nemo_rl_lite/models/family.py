@@ -38,6 +38,17 @@ def rope_settings(config: Config) -> Config:
     return config.get("rope_scaling") or config.get("rope_parameters") or {}
 
 
+def rope_type(rope: Config) -> str:
+    return rope.get("rope_type", rope.get("type", "default"))
+
+
+def length_with_yarn(stated: int, rope: Config) -> int:
+    """Qwen's model cards turn YaRN on without raising max_position_embeddings."""
+    if rope_type(rope) == "yarn" and rope.get("factor"):
+        return max(stated, int(rope["factor"] * rope.get("original_max_position_embeddings", stated)))
+    return stated
+
+
 def with_sliding_window(config: Config, model: Architecture, default_layers: range) -> Architecture:
     """Returns the model with the config's window in the layers that `layer_types` names, or in `default_layers`."""
     layers = tuple(default_layers)

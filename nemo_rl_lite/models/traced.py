@@ -40,7 +40,6 @@ class Footprint:
     """All that are loaded."""
     in_layers: SplitParameters
     largest_layer: SplitParameters
-    decoder_layers: int
     adapters_per_rank: int
     """The parameters of LoRA at rank 1."""
     active_parameters: int

@@ -9,6 +9,7 @@ from nemo_rl_lite.models.architecture import Architecture
 from nemo_rl_lite.models.traced import TracedModel
 from nemo_rl_lite.planning.layout import Layout, Padding, ceil_div, pages_for, round_up
 
+FLOAT32_BYTES = 4
 GRAPH_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 """A decode step runs in the smallest graph that holds its rows, so that the long tail of a rollout is cheap."""
 FLASH_HEAD_SIZES = range(8, 257, 8)
@@ -95,6 +96,15 @@ class Plan:
     @property
     def uses_lora(self) -> bool:
         return self.settings.policy.lora.enabled
+
+    @property
+    def dtype_bytes(self) -> int:
+        return 2 if self.precision == "bfloat16" else FLOAT32_BYTES
+
+    @property
+    def vocab_shard(self) -> int:
+        """A TP rank's rows of the padded vocabulary."""
+        return self.layout.padded_vocab_size(self.model.vocab_size) // self.layout.tp
 
     @property
     def workers_per_node(self) -> int:

@@ -6,9 +6,8 @@ Parameters are counted, and what a token saves is measured on the model's own co
 from dataclasses import dataclass
 
 from nemo_rl_lite.models.traced import TracedModel
-from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.planning.plan import FLOAT32_BYTES, Plan
 
-FLOAT32_BYTES = 4
 LAYERS_IN_FLIGHT = 2
 """FSDP gathers the next layer while it computes one."""
 
@@ -36,7 +35,7 @@ class FsdpWorker:
         parts["KV cache"] = plan.kv_cache_tokens * self.cache_bytes_per_token
         tokens = max(plan.prefill_tokens, min(self._tokens, plan.longest_row_tokens))
         logits = plan.concurrent_sequences * plan.layout.padded_vocab_size(self.model.vocab_size)
-        return parts | {"activations": max(tokens * self._saved_in_a_layer, logits * 2 * self._dtype_bytes)}
+        return parts | {"activations": max(tokens * self._saved_in_a_layer, logits * 2 * plan.dtype_bytes)}
 
     def state(self) -> int:
         """Returns the bytes that no shorter sequence and no smaller microbatch would save."""
@@ -56,7 +55,7 @@ class FsdpWorker:
     @property
     def cache_bytes_per_token(self) -> int:
         shapes = (self.model.attention_shape(layer, self.plan.layout.tp) for layer in range(self.model.layers))
-        return self._dtype_bytes * sum(shape.cached_numbers for shape in shapes)
+        return self.plan.dtype_bytes * sum(shape.cached_numbers for shape in shapes)
 
     def _resident(self) -> dict[str, int]:
         if self._is_offloaded:
@@ -69,10 +68,6 @@ class FsdpWorker:
     @property
     def _is_offloaded(self) -> bool:
         return self.plan.offloads and self.plan.device == "cuda"
-
-    @property
-    def _dtype_bytes(self) -> int:
-        return 2 if self.plan.precision == "bfloat16" else 4
 
     @property
     def _tokens(self) -> int:
@@ -109,7 +104,7 @@ class FsdpWorker:
     def _sharded_weights(self) -> int:
         """What is trained has float32 master weights."""
         frozen = 0 if self._trains_all else self._parameters // self.plan.layout.replicas
-        return FLOAT32_BYTES * self._trained_shard + self._dtype_bytes * frozen
+        return FLOAT32_BYTES * self._trained_shard + self.plan.dtype_bytes * frozen
 
     @property
     def _sharded_gradients(self) -> int:
@@ -117,21 +112,21 @@ class FsdpWorker:
 
     @property
     def _reference(self) -> int:
-        return self._dtype_bytes * self._trained_shard if self._trains_all and self.plan.keeps_reference else 0
+        return self.plan.dtype_bytes * self._trained_shard if self._trains_all and self.plan.keeps_reference else 0
 
     @property
     def _gathered_weights(self) -> int:
         if self.plan.keeps_layers_gathered:
-            return self._dtype_bytes * self._parameters
-        return self._dtype_bytes * (self._outside_layers + LAYERS_IN_FLIGHT * self._largest_layer)
+            return self.plan.dtype_bytes * self._parameters
+        return self.plan.dtype_bytes * (self._outside_layers + LAYERS_IN_FLIGHT * self._largest_layer)
 
     @property
     def _gathered_gradients(self) -> int:
         """A gradient is made in the weights' precision, and copied to float32 to be reduced."""
         if not self._trains_all:
             return FLOAT32_BYTES * self._trained
-        passing = (self._dtype_bytes + FLOAT32_BYTES) * self._largest_layer
-        head = FLOAT32_BYTES * self._vocab_shard * self.model.hidden_size
+        passing = (self.plan.dtype_bytes + FLOAT32_BYTES) * self._largest_layer
+        head = FLOAT32_BYTES * self.plan.vocab_shard * self.model.hidden_size
         if self.plan.keeps_layers_gathered:  # the sharded gradient comes as this one goes
             return passing + head + FLOAT32_BYTES * (self._trained - self._trained_shard)
         return passing + head
@@ -141,11 +136,7 @@ class FsdpWorker:
         is_the_trainers = self.plan.layout.replicas == 1 and not self._is_offloaded
         if is_the_trainers and (self.plan.precision == "float32" or not self._trains_all):
             return 0
-        return self._dtype_bytes * self._parameters
-
-    @property
-    def _vocab_shard(self) -> int:
-        return self.plan.layout.padded_vocab_size(self.model.vocab_size) // self.plan.layout.tp
+        return self.plan.dtype_bytes * self._parameters
 
     @property
     def _saved_in_a_layer(self) -> int:
@@ -153,23 +144,23 @@ class FsdpWorker:
         footprint = self.model.footprint
         inner = footprint.saved_inner // (self.plan.layout.tp if footprint.tp_splits_inner else 1)
         scores = footprint.saved_scores * self.plan.max_length
-        return (footprint.saved_whole + inner + scores) // footprint.decoder_layers
+        return (footprint.saved_whole + inner + scores) // len(self.model.decoder_layers)
 
     @property
     def _training_activations(self) -> int:
         plan = self.plan
-        layers = self.model.footprint.decoder_layers
-        hidden = self._dtype_bytes * self.model.hidden_size
+        layers = len(self.model.decoder_layers)
+        hidden = plan.dtype_bytes * self.model.hidden_size
         saved = layers * self._saved_in_a_layer
         if plan.recomputes:
             saved = layers * hidden // plan.layout.sequence_shards + self._saved_in_a_layer
-        logit_bytes = self._dtype_bytes * (2 if self.model.logit_soft_cap else 1)
+        logit_bytes = plan.dtype_bytes * (2 if self.model.logit_soft_cap else 1)
         if plan.device == "cpu":
             logit_bytes += FLOAT32_BYTES
-        head = min(self._tokens, plan.head_chunk_tokens) * self._vocab_shard * logit_bytes
+        head = min(self._tokens, plan.head_chunk_tokens) * plan.vocab_shard * logit_bytes
         passing = max(head, self._tokens * self._saved_in_a_layer // 2, self._keys_under_cp)
         # The embedding's gradient comes last, when the rest is freed.
-        at_the_end = (self._dtype_bytes + FLOAT32_BYTES) * self._outside_layers if self._trains_all else 0
+        at_the_end = (plan.dtype_bytes + FLOAT32_BYTES) * self._outside_layers if self._trains_all else 0
         return max(self._tokens * (saved + 3 * hidden) + passing, at_the_end)
 
     @property
@@ -177,5 +168,5 @@ class FsdpWorker:
         """Attention's backward pass gathers all keys and values, copies them, and sums their gradients in float32."""
         if self.plan.layout.cp == 1:
             return 0
-        numbers = self.cache_bytes_per_token // self._dtype_bytes // self.model.layers
-        return self.plan.largest_microbatch * numbers * (3 * self._dtype_bytes + 2 * FLOAT32_BYTES)
+        numbers = self.cache_bytes_per_token // self.plan.dtype_bytes // self.model.layers
+        return self.plan.largest_microbatch * numbers * (3 * self.plan.dtype_bytes + 2 * FLOAT32_BYTES)

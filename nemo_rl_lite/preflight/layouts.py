@@ -142,8 +142,7 @@ def _min_state_bytes(plan: Plan) -> int:
         return 0
     if plan.trains and not plan.uses_lora:
         return 16 * plan.model.parameters
-    dtype_bytes = 2 if plan.precision == "bfloat16" else 4
-    return dtype_bytes * plan.model.parameters
+    return plan.dtype_bytes * plan.model.parameters
 
 
 def _may_fit(plan: Plan, max_bytes: float) -> bool:

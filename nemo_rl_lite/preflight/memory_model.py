@@ -6,10 +6,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from nemo_rl_lite.models.architecture import Block
-from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.planning.plan import FLOAT32_BYTES, Plan
 from nemo_rl_lite.preflight import recurrent_memory
-
-FLOAT32_BYTES = 4
 
 
 class ParameterCounts(NamedTuple):
@@ -39,11 +37,11 @@ class Stage:
     def sampling(self) -> dict[str, int]:
         plan = self.plan
         tokens = max(plan.prefill_tokens, min(self._tokens, plan.longest_row_tokens))
-        prefill = tokens * self._dtype_bytes * (5 * max(map(self._mlp_units, self.layers)) + self._routed_inputs)
+        prefill = tokens * plan.dtype_bytes * (5 * max(map(self._mlp_units, self.layers)) + self._routed_inputs)
         prefill = max(prefill, tokens * self._scan_bytes_per_token)
         logits = 0
         if self._is_last:
-            logits = plan.concurrent_sequences * self._vocab_shard * plan.layout.tp * 2 * self._dtype_bytes
+            logits = plan.concurrent_sequences * plan.vocab_shard * plan.layout.tp * 2 * plan.dtype_bytes
         parts = self._resident()
         if not plan.frees_gradients:
             parts["gradients"] = self._gradient_bytes
@@ -62,13 +60,13 @@ class Stage:
         if plan.trains and plan.settings.checkpointing.enabled:
             parts["checkpoint"] = 3 * FLOAT32_BYTES * self._optimizer_shard  # weights and two moments, during a save
         if plan.trains and plan.keeps_reference and plan.device == "cuda" and not plan.uses_lora:
-            parts["reference"] = self._dtype_bytes * self._optimizer_shard
+            parts["reference"] = plan.dtype_bytes * self._optimizer_shard
         return parts
 
     @property
     def cache_bytes_per_token(self) -> int:
         shape = self.plan.model.attention_shape(0, self.plan.layout.tp)
-        return self._counts[Block.ATTENTION] * shape.cached_numbers * self._dtype_bytes
+        return self._counts[Block.ATTENTION] * shape.cached_numbers * self.plan.dtype_bytes
 
     @property
     def bytes_per_state(self) -> int:
@@ -90,11 +88,7 @@ class Stage:
 
     @property
     def _scan_bytes_per_token(self) -> int:
-        return recurrent_memory.working_per_token(self.plan, self._dtype_bytes) if self._counts[Block.RECURRENT] else 0
-
-    @property
-    def _dtype_bytes(self) -> int:
-        return 2 if self.plan.precision == "bfloat16" else 4
+        return recurrent_memory.working_per_token(self.plan) if self._counts[Block.RECURRENT] else 0
 
     @property
     def _is_last(self) -> bool:
@@ -103,10 +97,6 @@ class Stage:
     @property
     def _tokens(self) -> int:
         return self.plan.largest_microbatch // self.plan.layout.cp
-
-    @property
-    def _vocab_shard(self) -> int:
-        return self.plan.layout.padded_vocab_size(self.plan.model.vocab_size) // self.plan.layout.tp
 
     @property
     def _routed_inputs(self) -> int:
@@ -125,7 +115,7 @@ class Stage:
         if not experts:
             return 0
         sequences = plan.concurrent_sequences * plan.layout.ep // (plan.layout.tp * plan.layout.pp)
-        return sequences * experts.top_k * (3 * experts.size + plan.model.hidden_size) * self._dtype_bytes
+        return sequences * experts.top_k * (3 * experts.size + plan.model.hidden_size) * plan.dtype_bytes
 
     def _mlp_units(self, layer: int) -> int:
         """Returns the MLP units that one token uses on this TP rank."""
@@ -143,7 +133,7 @@ class Stage:
         model = self.plan.model
         layout = self.plan.layout
         dense = sum(model.dense_parameters(layer, layout.tp) for layer in self.layers)
-        embedding = self._vocab_shard * model.hidden_size
+        embedding = self.plan.vocab_shard * model.hidden_size
         if self.index == 0:
             dense += embedding
         if self._is_last and (layout.pp > 1 or not model.tied_head):
@@ -190,9 +180,9 @@ class Stage:
         plan = self.plan
         shard = self._optimizer_shard
         copies = 3 if plan.precision == "bfloat16" else 2  # Adam's two moments, and master weights
-        resident = {"weights": self._dtype_bytes * sum(self._parameters), "optimizer": copies * FLOAT32_BYTES * shard}
+        resident = {"weights": plan.dtype_bytes * sum(self._parameters), "optimizer": copies * FLOAT32_BYTES * shard}
         if plan.keeps_reference and plan.device == "cpu" and not plan.uses_lora:
-            resident["reference"] = self._dtype_bytes * shard
+            resident["reference"] = plan.dtype_bytes * shard
         return resident
 
     def _saved_per_token(self, layer: int) -> int:
@@ -205,7 +195,7 @@ class Stage:
         plan = self.plan
         model = plan.model
         tp = plan.layout.tp
-        dtype_bytes = self._dtype_bytes
+        dtype_bytes = plan.dtype_bytes
         hidden = model.hidden_size // plan.layout.sequence_shards
         queries = model.heads * model.head_size // tp
         keys = max(1, model.kv_heads // tp) * model.head_size
@@ -231,13 +221,13 @@ class Stage:
             if plan.precision == "bfloat16":
                 saved[Block.EXPERTS] += FLOAT32_BYTES * hidden  # the router's input
         if model.recurrent:
-            saved[Block.RECURRENT] = recurrent_memory.saved_per_token(plan, dtype_bytes)
+            saved[Block.RECURRENT] = recurrent_memory.saved_per_token(plan)
         return {block: hidden * norm + size for block, size in saved.items()}
 
     def _training_activations(self) -> int:
         plan = self.plan
         hidden = plan.model.hidden_size
-        dtype_bytes = self._dtype_bytes
+        dtype_bytes = plan.dtype_bytes
         tokens = self._tokens
         microbatches_in_flight = plan.layout.pp - self.index
         by_layer = [self._saved_per_token(layer) for layer in self.layers]
@@ -249,19 +239,19 @@ class Stage:
         head = 0
         if self._is_last:
             logit_bytes = dtype_bytes if plan.device == "cuda" else dtype_bytes + FLOAT32_BYTES
-            head = min(tokens, plan.head_chunk_tokens) * self._vocab_shard * logit_bytes
+            head = min(tokens, plan.head_chunk_tokens) * plan.vocab_shard * logit_bytes
         mlp = max(map(self._mlp_units, self.layers))
         mlp_backward = dtype_bytes * (tokens * (3 * mlp + self._routed_inputs) + 2 * mlp * hidden)
         passing = max(head, mlp_backward, self._attention_backward(), tokens * self._scan_bytes_per_token)
         at_the_head = tokens * (saved + 3 * dtype_bytes * hidden) + passing
-        embedding_gradient = dtype_bytes * self._vocab_shard * hidden  # it comes last, when the rest is freed
+        embedding_gradient = dtype_bytes * plan.vocab_shard * hidden  # it comes last, when the rest is freed
         return max(at_the_head, embedding_gradient)
 
     def _attention_backward(self) -> int:
         """Under CP it gathers the whole microbatch's keys and values, and sums their gradients in float32."""
         plan = self.plan
         model = plan.model
-        dtype_bytes = self._dtype_bytes
+        dtype_bytes = plan.dtype_bytes
         if plan.layout.cp == 1:
             return 0
         queries = model.heads * model.head_size // plan.layout.tp

@@ -4,32 +4,31 @@ The counts for plain PyTorch are held to measurements on CPU. Those for flash-li
 """
 
 from nemo_rl_lite.models.architecture import Recurrent
-from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.planning.plan import FLOAT32_BYTES, Plan
 
-FLOAT32_BYTES = 4
 CHUNK_TOKENS = 64
 """A scan holds a state for each chunk, and a row of each head's chunk-by-chunk matrices for each token."""
 SHORT_COMPLETION_TOKENS = 256
 """Each completion starts from a copy of its prompt's state. They are taken to be no longer than this."""
 
 
-def saved_per_token(plan: Plan, dtype_bytes: int) -> int:
+def saved_per_token(plan: Plan) -> int:
     """Returns what stays until the backward pass."""
     shape = _shape(plan)
     first_states = int(_completions_per_token(plan) * shape.key_size * shape.values)
-    return _scan_bytes(plan, dtype_bytes) + FLOAT32_BYTES * first_states
+    return _scan_bytes(plan) + FLOAT32_BYTES * first_states
 
 
-def working_per_token(plan: Plan, dtype_bytes: int) -> int:
+def working_per_token(plan: Plan) -> int:
     """Returns what exists only while one layer's backward pass or prefill runs."""
     shape = _shape(plan)
     if not plan.uses_fla:
-        return _scan_bytes(plan, dtype_bytes) * 2 // 3
+        return _scan_bytes(plan) * 2 // 3
     chunk_states = 2 * shape.key_size * shape.values // CHUNK_TOKENS  # with their gradients
-    return _scan_bytes(plan, dtype_bytes) + FLOAT32_BYTES * chunk_states
+    return _scan_bytes(plan) + FLOAT32_BYTES * chunk_states
 
 
-def _scan_bytes(plan: Plan, dtype_bytes: int) -> int:
+def _scan_bytes(plan: Plan) -> int:
     shape = _shape(plan)
     keys_of_heads = shape.heads * shape.key_size
     matrix_rows = shape.heads * CHUNK_TOKENS
@@ -43,7 +42,7 @@ def _scan_bytes(plan: Plan, dtype_bytes: int) -> int:
             in_float32 += 4 * shape.keys + 8 * shape.values + 3 * keys_of_heads + 6 * matrix_rows
         else:
             in_float32 += 2 * shape.keys + 7 * shape.values + 2 * keys_of_heads + 4 * matrix_rows
-    return dtype_bytes * in_precision + FLOAT32_BYTES * in_float32
+    return plan.dtype_bytes * in_precision + FLOAT32_BYTES * in_float32
 
 
 def _shape(plan: Plan) -> Recurrent:

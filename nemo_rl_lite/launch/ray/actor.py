@@ -4,7 +4,6 @@ import gc
 import importlib
 import os
 import socket
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import Any
 import ray
 
 from nemo_rl_lite.errors import RunError, UserError, WorkerError
+from nemo_rl_lite.hidden_modules import hiding_modules
 from nemo_rl_lite.launch.ray import heartbeat
 from nemo_rl_lite.launch.ray.packed_calls import unpack
 from nemo_rl_lite.planning.plan import Plan
@@ -64,7 +64,7 @@ class Actor:
 
     def _import_worker(self) -> None:
         try:
-            with _without_garbage_collection(), _hiding_modules(UNUSED_BY_WORKERS):
+            with _without_garbage_collection(), hiding_modules(UNUSED_BY_WORKERS):
                 importlib.import_module("nemo_rl_lite.worker.worker").backend_class(self.plan)
                 if self.plan.model.rope_needs_transformers:
                     importlib.import_module("transformers.models.auto.modeling_auto")  # reading a config would, later
@@ -121,15 +121,3 @@ def _without_garbage_collection() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-@contextmanager
-def _hiding_modules(names: tuple[str, ...]) -> Iterator[None]:
-    """Within, these modules seem not to be installed, unless they have been imported already."""
-    hidden = [name for name in names if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        for name in hidden:
-            del sys.modules[name]

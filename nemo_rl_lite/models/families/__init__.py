@@ -11,7 +11,7 @@ from typing import Any
 
 from nemo_rl_lite.errors import UnsupportedModel, UserError
 from nemo_rl_lite.models.architecture import Architecture, Block
-from nemo_rl_lite.models.family import ANY_VALUE, Config, Family, rope_settings
+from nemo_rl_lite.models.family import ANY_VALUE, Config, Family, length_with_yarn, rope_settings, rope_type
 
 MODULES = (
     "llama",
@@ -141,28 +141,15 @@ def _parse_llama_keys(family: Family, config: Config) -> Architecture:
         vocab_size=config["vocab_size"],
         tied_head=config.get("tie_word_embeddings", False),
         norm_epsilon=config.get("rms_norm_eps", 1e-6),
-        max_length=_max_length(config),
+        max_length=length_with_yarn(config["max_position_embeddings"], rope_settings(config)),
         rope_theta=_plain_rope_theta(config),
         fp8_block=_fp8_block(family, config),
     )
 
 
-def _rope_type(rope: Config) -> str:
-    return rope.get("rope_type", rope.get("type", "default"))
-
-
 def _plain_rope_theta(config: Config) -> float | None:
     rope = rope_settings(config)
-    return rope.get("rope_theta", config.get("rope_theta")) if _rope_type(rope) == "default" else None
-
-
-def _max_length(config: Config) -> int:
-    stated = config["max_position_embeddings"]
-    rope = rope_settings(config)
-    # Qwen's model cards turn YaRN on without raising max_position_embeddings.
-    if _rope_type(rope) == "yarn" and rope.get("factor"):
-        return max(stated, int(rope["factor"] * rope.get("original_max_position_embeddings", stated)))
-    return stated
+    return rope.get("rope_theta", config.get("rope_theta")) if rope_type(rope) == "default" else None
 
 
 def _fp8_block(family: Family, config: Config) -> tuple[int, int] | None:
@@ -183,8 +170,8 @@ def _fp8_block(family: Family, config: Config) -> tuple[int, int] | None:
 
 def _refuse_unsupported(family: Family, config: Config) -> None:
     rope = rope_settings(config)
-    if _rope_type(rope) not in ROPE_TYPES:
-        raise UnsupportedModel(f"The RoPE type {_rope_type(rope)!r} is not supported; {', '.join(ROPE_TYPES)} are.")
+    if rope_type(rope) not in ROPE_TYPES:
+        raise UnsupportedModel(f"The RoPE type {rope_type(rope)!r} is not supported; {', '.join(ROPE_TYPES)} are.")
     for key, supported in {**SUPPORTED_VALUES, **family.supported_values}.items():
         found = rope.get(key, config.get(key))
         if supported is not ANY_VALUE and found not in (supported, None):

@@ -96,7 +96,6 @@ def footprint_of(
         parameters=count(names),
         in_layers=in_layers,
         largest_layer=max(map(count, by_layer), key=lambda counts: counts.on_one_rank(1)),
-        decoder_layers=len(layers),
         adapters_per_rank=sum(sum(tensors[f"{name}.weight"].shape) for name in adapted),
         active_parameters=active,
         saved_whole=measured.saved_whole,

@@ -50,7 +50,7 @@ class LanguageModel(nn.Module):
         for module in model.modules():
             vars(module)[OUR_ATTENTION] = self._attend
         self.attend: Callable[[AttentionCall], Tensor] | None = None
-        """What `with_attention` brought. It stays, because recompute calls it again in the backward pass."""
+        """What `forward` was last given. It stays, because recompute calls it again in the backward pass."""
         self.calls = 0
         self._own_attention = compat.attention_name(model)
         self._attention_in_use = self._own_attention

@@ -1,6 +1,5 @@
 """Describes a model by running its own code on stand-in weights. That takes seconds, and needs only its config."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +10,8 @@ import torch
 from torch import nn
 
 from nemo_rl_lite.errors import UnsupportedModel, UserError
+from nemo_rl_lite.hidden_modules import hiding_modules
+from nemo_rl_lite.models.family import length_with_yarn
 from nemo_rl_lite.models.hf_modules import compat, tp_plan
 from nemo_rl_lite.models.hf_modules.footprint import MeasuredPass, footprint_of
 from nemo_rl_lite.models.hf_modules.language_model import LanguageModel
@@ -129,13 +130,8 @@ def _with_stand_ins(source: ModelSource, dtype: torch.dtype, attention: str) -> 
     for key in SCAN_CHUNK_KEYS:
         if hasattr(config.get_text_config(), key):
             setattr(config.get_text_config(), key, SCAN_CHUNK)
-    hidden = [name for name in GPU_LIBRARIES if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    try:
+    with hiding_modules(GPU_LIBRARIES):
         skeleton = build_skeleton(source, dtype, attention, config)
-    finally:
-        for name in hidden:
-            del sys.modules[name]
     if any(parameter.ndim == 0 for parameter in skeleton.parameters()):
         raise UnsupportedModel("The model has a parameter without dimensions, which FSDP cannot shard.")
     return LanguageModel(skeleton), StandIns(skeleton)
@@ -155,10 +151,8 @@ def _takes_sdpa(source: ModelSource, probe: Probe) -> bool:
 
 def _length_limit(config: Any) -> int:
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or NO_LIMIT
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "yarn" and rope.get("factor"):  # as in `families`
-        return max(stated, int(rope["factor"] * rope.get("original_max_position_embeddings", stated)))
-    return stated if stated > 0 else NO_LIMIT
+    limit = length_with_yarn(stated, getattr(config, "rope_parameters", None) or {})
+    return limit if limit > 0 else NO_LIMIT
 
 
 def _try_spans(probe: Probe) -> tuple[SpanResult, str | None]:
@@ -254,5 +248,7 @@ def _check_gradients_without_training_mode(model: LanguageModel, stand_ins: Stan
         model(tokens)
         without_gradient = stand_ins.used - stand_ins.used_with_gradient
         model.train()(tokens)
-    for name in sorted(without_gradient & stand_ins.used_with_gradient):
+    only_in_training = without_gradient & stand_ins.used_with_gradient
+    if only_in_training:
+        name = min(only_in_training)
         raise UnsupportedModel(f"The model's code gives {name} no gradient in evaluation mode, in which it is trained.")

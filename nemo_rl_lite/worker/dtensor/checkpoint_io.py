@@ -61,7 +61,8 @@ class Checkpointer:
     def load(self, folder: Path) -> None:
         sharded = self.optimizer.sharded
         names = [sharded.model.shards[name].stored_name for name in sharded.trained]
-        check_keys(folder, {f"{kind}/{name}" for kind in ("weights", *self.optimizer.moments) for name in names}, True)
+        keys = {f"{kind}/{name}" for kind in ("weights", *self.optimizer.moments) for name in names}
+        check_keys(folder, keys, are_all=True)
         state: dict[str, Any] = {COMMON_STATE: None}
         planner = _LoadPlanner(list(self._pieces(once=False)), folder)
         try:

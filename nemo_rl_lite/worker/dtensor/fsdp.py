@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from nemo_rl_lite.models.hf_modules import compat
 from nemo_rl_lite.models.hf_modules.files import ModelFiles
 from nemo_rl_lite.models.hf_writer import adapted_weight, first_adapter
+from nemo_rl_lite.planning.layout import ceil_div
 from nemo_rl_lite.worker.dtensor.model import RankModel
 from nemo_rl_lite.worker.ops.collectives import all_gather, all_reduce
 
@@ -110,7 +111,7 @@ class ShardedModel:
                 unit.reshard()
 
     def _rows_per_rank(self, name: str) -> int:
-        return -(-self.model.shards[name].shape[0] // self.group.size())
+        return ceil_div(self.model.shards[name].shape[0], self.group.size())
 
     def _load(self, name: str, files: ModelFiles) -> None:
         plan = self.plan

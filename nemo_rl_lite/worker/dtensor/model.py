@@ -104,8 +104,9 @@ class RankModel:
             expected = self.traced.attention_shape(call.index, plan.layout.tp)
             assert call.key.shape[1:] == (expected.kv_heads, expected.head_size), "The probe saw other keys."
             query, key, value = (tensor.to(dtype).contiguous() for tensor in (call.query, call.key, call.value))
-            if traced.scale != self.traced.attention_scale:  # a context has one scale for all layers
-                query = query * (traced.scale / self.traced.attention[0].scale)
+            context_scale = self.traced.attention[0].scale  # a context has one for all layers
+            if traced.scale != context_scale:
+                query = query * (traced.scale / context_scale)
             layer = _Layer(call.index, traced.window, call.options.get("s_aux"))
             return context.attend(layer, query, key, value).to(call.value.dtype)
 
@@ -137,7 +138,7 @@ class RankModel:
                 self.buffers.append(name)
 
     def _add_shard(self, name: str, stored_name: str, shape: tuple[int, ...], split: tp_plan.Split | None) -> None:
-        self.shards[name] = ParameterShard.of(name, stored_name, shape, split, self.plan.layout, self.tp.group)
+        self.shards[name] = ParameterShard.of(stored_name, shape, split, self.plan.layout, self.tp.group)
 
     def _add_adapter(self, name: str, projection: Projection) -> None:
         """The matrix that meets the layer's split side is split like it. The other's gradient is summed."""

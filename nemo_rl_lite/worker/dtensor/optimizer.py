@@ -11,9 +11,8 @@ from torch.optim.adamw import adamw
 
 from nemo_rl_lite.worker.checkpoint_files import MOMENTS
 from nemo_rl_lite.worker.dtensor.fsdp import ShardedModel
+from nemo_rl_lite.worker.ops.norm import sum_of_squares
 from nemo_rl_lite.worker.ops.torch_compat import scale_all_
-
-NORM_CHUNK = 2**18
 
 
 class Optimizer:
@@ -81,9 +80,8 @@ class Optimizer:
         ]
         if counted and counted[0].is_cuda:
             squares = torch.nn.utils.get_total_norm(counted).double().square()
-        else:  # torch.norm adds float32 squares in order, which on an embedding's millions loses the third digit
-            total = sum(chunk.dot(chunk).item() for rows in counted for chunk in rows.flatten().split(NORM_CHUNK))
-            squares = torch.tensor(total, dtype=torch.float64, device=self.plan.device)
+        else:
+            squares = torch.tensor(sum_of_squares(counted), dtype=torch.float64, device=self.plan.device)
         dist.all_reduce(squares)
         return float(squares.sqrt())
 

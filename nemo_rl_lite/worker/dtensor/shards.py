@@ -18,9 +18,8 @@ type Offset = tuple[int, ...]
 class ParameterShard:
     """A TP rank's part of a parameter."""
 
-    name: str
-    """In the model. Checkpoints store it under `stored_name`."""
     stored_name: str
+    """In checkpoints."""
     whole_shape: tuple[int, ...]
     shape: tuple[int, ...]
     dim: int
@@ -30,17 +29,17 @@ class ParameterShard:
 
     @classmethod
     def of(
-        cls, name: str, stored_name: str, whole: tuple[int, ...], split: Split | None, layout: Layout, tp: ProcessGroup
+        cls, stored_name: str, whole: tuple[int, ...], split: Split | None, layout: Layout, tp: ProcessGroup
     ) -> "ParameterShard":
         if split is None:
-            return cls(name, stored_name, whole, whole, 0, ((0, 0, whole[0]),), is_split=False)
+            return cls(stored_name, whole, whole, 0, ((0, 0, whole[0]),), is_split=False)
         part = whole[split.dim] // split.parts
         length = (layout.padded_vocab_size(part) if split.is_vocabulary else part) // layout.tp
         start = tp.rank() * length
         real = max(0, min(length, part - start))
         stretches = tuple((index * part + start, index * length, real) for index in range(split.parts) if real)
         shape = (*whole[: split.dim], split.parts * length, *whole[split.dim + 1 :])
-        return cls(name, stored_name, whole, shape, split.dim, stretches, is_split=layout.tp > 1)
+        return cls(stored_name, whole, shape, split.dim, stretches, is_split=layout.tp > 1)
 
     def cut_from(self, whole: Any, dtype: torch.dtype, device: str) -> Tensor:
         """`whole` is a tensor, or a file's lazy slice of one."""

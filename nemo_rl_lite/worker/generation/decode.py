@@ -18,7 +18,6 @@ from nemo_rl_lite.worker.generation.decode_state import (
     SEED,
     SUFFIX_LENGTH,
     TOKEN,
-    QueryTile,
     decode_state,
 )
 from nemo_rl_lite.worker.generation.model_runner import ModelRunner
@@ -61,7 +60,7 @@ class Decoder:
         self.runner = runner
         self.groups = runner.groups
         self.sampling = sampling
-        self.tile = QueryTile.of_layers(plan)[0]
+        self.tile = runner.kv_cache.tiles[0]
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=plan.device)

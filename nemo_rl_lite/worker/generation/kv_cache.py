@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nemo_rl_lite.models.architecture import Block
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.worker.generation.decode_state import QueryTile
 from nemo_rl_lite.worker.ops.recurrence import State
 
 
@@ -43,6 +44,7 @@ class KVCache(_MovableMemory):
         self.layer_shapes = [plan.model.attention_shape(layer, plan.layout.tp) for layer in layers]
         self.starts = list(accumulate((shape.cached_numbers for shape in self.layer_shapes), initial=0))
         """Where each layer starts in `data`, in units of one number for each slot."""
+        self.tiles = QueryTile.of_layers(plan)
         super().__init__(plan, (self.starts[-1], plan.kv_cache_tokens), getattr(torch, plan.precision))
 
     def of_layer(self, layer: int) -> Tensor:

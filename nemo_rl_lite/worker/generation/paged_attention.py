@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, pages_for
 from nemo_rl_lite.planning.packing import Microbatch, Spans, runs
-from nemo_rl_lite.worker.generation.decode_state import PREFIX_LENGTH, SUFFIX_LENGTH, TILE_SIZE, QueryTile
+from nemo_rl_lite.worker.generation.decode_state import PREFIX_LENGTH, SUFFIX_LENGTH, TILE_SIZE
 from nemo_rl_lite.worker.generation.kv_cache import KVCache, StateCache
 from nemo_rl_lite.worker.generation.recurrent_states import DecodeRecurrence, PrefillRecurrence
 from nemo_rl_lite.worker.generation.scheduler import slots
@@ -58,7 +58,7 @@ class TritonDecodeContext(AttentionContext):
         self.rope = rope
         self.states = states
         self.architecture = kv_cache.plan.model
-        self.tiles = QueryTile.of_layers(kv_cache.plan)
+        self.tiles = kv_cache.tiles
         self.starts = kv_cache.starts
         self.step = paged_attention_kernels.DecodeStep(
             anchor=kv_cache.anchor,

@@ -16,6 +16,7 @@ from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
 from nemo_rl_lite.worker.ops.matmul import product
+from nemo_rl_lite.worker.ops.norm import sum_of_squares
 
 
 def install() -> None:
@@ -69,9 +70,7 @@ def _already_on_cpu(value: Any, as_numpy: bool = False, **_: object) -> Any:
 
 
 def _l2_norm(_: int, __: object, lists: list[list[torch.Tensor]], *___: object) -> tuple[torch.Tensor, None]:
-    # torch.norm adds float32 squares in order, which on an embedding's millions loses the third digit.
-    squares = (chunk.dot(chunk).item() for tensor in lists[0] for chunk in tensor.flatten().split(2**18))
-    return torch.tensor([sum(squares) ** 0.5]), None
+    return torch.tensor([sum_of_squares(lists[0]) ** 0.5]), None
 
 
 class _NoStream:

@@ -74,12 +74,11 @@ class _Mapper:
     def stage(self, layers: range) -> Iterator[ShardSpec]:
         model = self.model
         names = model.names
-        vocab_shard = self.plan.layout.padded_vocab_size(model.vocab_size) // self.tp
         embedding = ShardSpec(
             name=names.embedding_weight,
             shape=(model.vocab_size, self.hidden),
             parameter="embedding.word_embeddings.weight",
-            slices=self._local_slices([Slice(0, 0, model.vocab_size)], vocab_shard),
+            slices=self._local_slices([Slice(0, 0, model.vocab_size)], self.plan.vocab_shard),
         )
         if layers.start == 0:
             yield embedding
