@@ -5,6 +5,7 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,10 @@ from nemo_rl_lite.user_code.messages import CallFailed
 
 RETURN_HINT = "Return a list with one number, or None, for each completion."
 MAX_ERROR_CHARACTERS = 2000
+
+
+class TrainerState(SimpleNamespace):
+    """What reward functions get as `trainer_state`: `global_step`, `max_steps`, `epoch`, `max_completion_length`."""
 
 
 @dataclass

@@ -10,8 +10,8 @@ import pytest
 
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.config.settings import EnvConfig
-from nemo_rl_lite.driver.rollout.scores import TrainerState
 from nemo_rl_lite.errors import RunError
+from nemo_rl_lite.rewards.calls import TrainerState
 from tests.data.fixtures import write_jsonl
 from tests.jobs import GRPO, REWARDS, assert_same_run, stop_after
 from tests.launch.running import wait_until

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nemo_rl_lite.config.env import EnvConfig
-from nemo_rl_lite.driver.rollout.scores import TrainerState
+from nemo_rl_lite.rewards.calls import TrainerState
 from tests.data.fixtures import write_jsonl
 from tests.jobs import GRPO, REWARDS
 from tests.rollouts import scoring, script_the_model

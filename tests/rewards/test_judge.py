@@ -10,9 +10,9 @@ import pytest
 
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.config.env import EnvConfig
-from nemo_rl_lite.driver.rollout.scores import TrainerState
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.rewards import judge
+from nemo_rl_lite.rewards.calls import TrainerState
 from tests.jobs import GRPO
 from tests.rollouts import scoring
 

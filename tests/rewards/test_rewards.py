@@ -10,11 +10,11 @@ from nemo_rl_lite.config.settings import EnvConfig
 from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.driver.rollout.episode import Episode, reward_arguments
 from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
-from nemo_rl_lite.driver.rollout.scores import TrainerState
 from nemo_rl_lite.driver.rollout.tool_caller import ToolCaller
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.protocol.types import Completion
 from nemo_rl_lite.rewards import exact_match_reward, format_reward, length_reward, math_reward
+from nemo_rl_lite.rewards.calls import TrainerState
 from nemo_rl_lite.rewards.tools import calls_in
 from tests.data.fixtures import assistant
 from tests.jobs import REWARDS, ROOT

@@ -7,12 +7,13 @@ from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.driver.rollout.episode import Episode
 from nemo_rl_lite.driver.rollout.group_player import GroupPlayer
 from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
-from nemo_rl_lite.driver.rollout.scores import ScoreKeeper, TrainerState
+from nemo_rl_lite.driver.rollout.scores import ScoreKeeper
 from nemo_rl_lite.driver.tracking.console import warn
 from nemo_rl_lite.errors import RunError, UserError
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.types import Completion
 from nemo_rl_lite.rewards import functions
+from nemo_rl_lite.rewards.calls import TrainerState
 
 COMPLETION = "The answer is 42."
 SEARCHED_ROWS = 1000

@@ -12,11 +12,12 @@ from nemo_rl_lite.driver.rollout.open_environment import opened
 from nemo_rl_lite.driver.rollout.player import Player, Turns
 from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
 from nemo_rl_lite.driver.rollout.reward_caller import RewardCaller
-from nemo_rl_lite.driver.rollout.scores import ScoredGroup, TrainerState
+from nemo_rl_lite.driver.rollout.scores import ScoredGroup
 from nemo_rl_lite.driver.rollout.tasks import all_of
 from nemo_rl_lite.driver.rollout.tool_caller import ToolCaller
 from nemo_rl_lite.environments.definition import definitions_of
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.rewards.calls import TrainerState
 
 MAX_CHARACTERS_PER_TOKEN = 32
 """A longer text than this allows is taken not to fit, and only its start leaves the process that made it."""

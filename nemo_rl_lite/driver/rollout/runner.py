@@ -12,12 +12,13 @@ from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.rollout.episode import Episode, Transcript, to_batch
 from nemo_rl_lite.driver.rollout.group_player import GroupPlayer
 from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
-from nemo_rl_lite.driver.rollout.scores import ScoreKeeper, Scores, TrainerState
+from nemo_rl_lite.driver.rollout.scores import ScoreKeeper, Scores
 from nemo_rl_lite.driver.rollout.turn_sampler import TurnSampler
 from nemo_rl_lite.driver.step_metrics import StepMetrics
 from nemo_rl_lite.driver.tracking.console import warn
 from nemo_rl_lite.environments.definition import definitions_of
 from nemo_rl_lite.protocol.batch import Batch
+from nemo_rl_lite.rewards.calls import TrainerState
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,10 +23,6 @@ MAX_FAILED_BATCHES = 3
 
 An environment has to fail in all its episodes of those batches, since a model can learn to break it in some.
 """
-
-
-class TrainerState(SimpleNamespace):
-    """What reward functions get as `trainer_state`: `global_step`, `max_steps`, `epoch`, `max_completion_length`."""
 
 
 @dataclass(frozen=True)
