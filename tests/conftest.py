@@ -13,6 +13,8 @@ from nemo_rl_lite.preflight.hardware import local_gpus
 os.environ.update(HF_HUB_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ.pop("RAY_ADDRESS", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process that a test starts compiles the package again
+os.environ["OMP_NUM_THREADS"] = "1"  # on tiny models, further threads only wait for each other
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a real worker takes every core all the same, and its threads would spin
 gc.set_threshold(100_000)  # by default, importing torch and transformers sets off hundreds of collections
 
 

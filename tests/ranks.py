@@ -100,6 +100,7 @@ def _serve(pipe, plan, rank, rendezvous, model_folder, environment):
     else:
         # A worker that sees one core starts one thread. It is not pinned, so it runs on whichever core is free.
         patch("os.sched_getaffinity", return_value={0}).start()
+        os.environ["TORCH_GLOO_LAZY_INIT"] = "1"  # most of Megatron's groups are never used, so they need not connect
         patch("nemo_rl_lite.worker.ops.peak._saturating_size", return_value=128).start()  # or it takes most of a run
     worker = None
     while True:
@@ -114,10 +115,15 @@ def _serve(pipe, plan, rank, rendezvous, model_folder, environment):
         pipe.send_bytes(cloudpickle.dumps(result))
 
 
+def warm_user_code():
+    """Within, the fork server for rewards and environments is forked from the warm process too."""
+    return patch.object(host, "CONTEXT", FORKS)
+
+
 @contextmanager
 def forked(plan, log_folder):
-    """A `Launcher`. While it is open, the fork server for rewards is forked from the warm process too."""
-    with patch.object(host, "CONTEXT", FORKS):
+    """A `Launcher`."""
+    with warm_user_code():
         yield lambda model_folder: Ranks(plan, model_folder)
 
 

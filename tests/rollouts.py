@@ -13,6 +13,7 @@ from nemo_rl_lite.driver.rollout.tasks import all_of
 from nemo_rl_lite.driver.rollout.turn_sampler import TurnSampler
 from nemo_rl_lite.protocol.types import Completion
 from tests.jobs import GRPO, ROOT
+from tests.ranks import warm_user_code
 
 ENVIRONMENTS = str(ROOT / "tests/user_environments.py")
 
@@ -21,7 +22,7 @@ ENVIRONMENTS = str(ROOT / "tests/user_environments.py")
 def scoring(config, warn):
     """Gives a function from groups, as the lists that rewards take, and a trainer state to their `Scores`."""
     keeper = ScoreKeeper(config, warn)
-    with ProcessPool(config) as pool:
+    with warm_user_code(), ProcessPool(config) as pool:
         caller = RewardCaller(pool)
 
         def score(groups, state):

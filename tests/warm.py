@@ -11,9 +11,9 @@ with warnings.catch_warnings(action="ignore"):
     from transformers import (  # noqa: F401
         DeepseekV3Config,
         GptOssConfig,
-        LlamaConfig,
+        LlamaForCausalLM,
         MistralConfig,
-        Qwen2Config,
+        Qwen2ForCausalLM,
         Qwen3_5Config,
         Qwen3Config,
         Qwen3MoeConfig,
@@ -24,4 +24,5 @@ with warnings.catch_warnings(action="ignore"):
     import nemo_rl_lite.worker.worker  # noqa: F401
     from tests import jobs, ranks, tiny  # noqa: F401
 gc.freeze()  # a collection in a fork would copy every page that it visits
+gc.set_threshold(100_000)
 gc.enable()

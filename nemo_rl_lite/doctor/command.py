@@ -27,6 +27,7 @@ def doctor() -> None:
     report = _Report()
     os.environ.pop("RAY_ADDRESS", None)  # it is this machine that is checked
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or else an import starts CUDA, which no fork survives
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # checks share the cores, so idle threads must not spin
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         gpus = local_gpus()

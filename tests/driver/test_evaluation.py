@@ -16,7 +16,7 @@ from nemo_rl_lite.driver.evaluation import evaluate
 from nemo_rl_lite.driver.pass_rates import majority, pass_at, with_interval
 from tests.data.fixtures import write_jsonl
 from tests.jobs import GRPO, REWARDS, SFT
-from tests.ranks import forked
+from tests.ranks import forked, warm_user_code
 
 
 @pytest.mark.parametrize("k", [1, 2, 5])
@@ -41,7 +41,8 @@ def run_eval(job, model, **short):
     composer = Composer()
     arguments = job.arguments(GRPO, {"policy.model_name": str(model)}, **short)
     given = composer.settings(composer.points(arguments, sweep=False)[0])
-    evaluate(given, (), EvalOptions(samples=4, pass_reward=0.5), forked)
+    with warm_user_code():
+        evaluate(given, (), EvalOptions(samples=4, pass_reward=0.5), forked)
     return json.loads(max(job.folder.glob("eval_*/eval.json")).read_text())["scores"]
 
 

@@ -7,14 +7,6 @@ from tests.jobs import Job
 from tests.launch.running import HELD
 
 
-@pytest.fixture(scope="package", autouse=True)
-def idle_threads_sleep():
-    """A worker takes every core, and its threads would spin while other tests' processes wait for one."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_WAIT_POLICY", "PASSIVE")
-        yield
-
-
 @pytest.fixture(scope="session")
 def unbroken(model, rows, tmp_path_factory):
     """A run with `HELD` on one rank, which nothing disturbed."""

@@ -1,17 +1,7 @@
 import pytest
-import torch
 
 from tests.jobs import plan_for
 from tests.ranks import policy_for
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """On tiny models, further threads only spin while they wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")

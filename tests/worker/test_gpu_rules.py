@@ -101,4 +101,4 @@ def test_with_torch_compile_left_on_nothing_is_compiled(models, tmp_path):
     """Megatron's compiled helpers would compile again for each new shape, and need a C++ compiler."""
     environment = {name: value for name, value in os.environ.items() if name != "TORCHDYNAMO_DISABLE"}
     command = [sys.executable, "-c", COMPILES_NOTHING, models("gpt_oss"), f"file://{tmp_path}/rendezvous"]
-    finished(command, cwd=ROOT, env=environment | {"OMP_NUM_THREADS": "1"})
+    finished(command, cwd=ROOT, env=environment)

@@ -253,7 +253,8 @@ def test_a_broken_file_is_refused(load, tmp_path, name, content, message):
         load(tmp_path / name)
 
 
-def test_rows_are_read_alike_wherever_the_read_buffer_ends(load, tmp_path):
+def test_rows_are_read_alike_wherever_the_read_buffer_ends(load, tmp_path, monkeypatch):
+    monkeypatch.setattr("nemo_rl_lite.data.build._FEW_CHUNKS", 1000)  # starting the encoding processes takes seconds
     rows = [{"prompt": "a", "id": i, "more": ['é\\"' * (i % 7), True, None, -1.5e-7] * 40} for i in range(1500)]
     (tmp_path / "a.json").write_text(json.dumps(rows))
     got = load(tmp_path / "a.json", algorithm="grpo").train
