@@ -100,7 +100,6 @@ def _serve(pipe, plan, rank, rendezvous, model_folder, environment):
     else:
         # A worker that sees one core starts one thread. It is not pinned, so it runs on whichever core is free.
         patch("os.sched_getaffinity", return_value={0}).start()
-        os.environ["TORCH_GLOO_LAZY_INIT"] = "1"  # most of Megatron's groups are never used, so they need not connect
         patch("nemo_rl_lite.worker.ops.peak._saturating_size", return_value=128).start()  # or it takes most of a run
     worker = None
     while True:

@@ -80,7 +80,7 @@ def test_the_estimate_is_within_15_percent(tmp_path, name, layout, prompts):
     )
     plan = plan_for(model, GRPO, {"grpo.num_prompts_per_step": prompts}, layout, length=257, budget=1024)
     requests = [Request(at // 4, np.arange(251), 6, at) for at in range(4 * prompts)]
-    samples = random_samples(lone=[257] * max(16, prompts), groups=())
+    samples = random_samples(lone=[257] * max(8 * plan.layout.dp, prompts), groups=())  # two microbatches or more
     with policy_for(plan) as policy:
         policy.train_step(samples[:1], NLL, 0)
         sampling = measured(policy, lambda: policy.sample(requests, StopCriteria()))

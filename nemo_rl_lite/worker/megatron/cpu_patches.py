@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from megatron.core import optimizer
+from megatron.core import optimizer, parallel_state
 from megatron.core.distributed import param_and_grad_buffer as buffers
 from megatron.core.optimizer import clip_grads
 from megatron.core.tensor_parallel import layers
@@ -41,6 +41,7 @@ def install() -> None:
         (torch.Tensor, "matmul", product),  # as its linear layers' backward pass spells it
         (buffers, "dist_reduce_scatter_func", _unless_alone(buffers.dist_reduce_scatter_func)),
         (buffers, "dist_all_gather_func", _unless_alone(buffers.dist_all_gather_func)),
+        (parallel_state, "create_group", _sharing_groups_of_one(parallel_state.create_group)),
         (clip_grads, "l2_norm_impl", _l2_norm),
         # Where Transformer Engine is installed, Megatron takes its kernels for these, whatever the device.
         (optimizer, "USING_PYTORCH_OPTIMIZER", True),
@@ -58,6 +59,21 @@ def _unless_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
         return None if group.size() == 1 else collective(output, source, group=group, **options)
 
     return call
+
+
+def _sharing_groups_of_one(create_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron makes some 25 groups, many of one rank. Each of gloo's has a thread that wakes every 10 ms."""
+    by_rank: dict[int, Any] = {}
+
+    def create(ranks: Sequence[int], **options: Any) -> Any:
+        if len(ranks) != 1:
+            return create_group(ranks, **options)
+        [rank] = ranks
+        if rank not in by_rank:
+            by_rank[rank] = create_group(ranks, **options)
+        return by_rank[rank]
+
+    return create
 
 
 def _linear_forward(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, _: object) -> torch.Tensor:
