@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nemo_rl_lite.planning.layout import PAGE_TOKENS, round_up
+from nemo_rl_lite.planning.layout import PAGE_TOKENS, ceil_div, round_up
 from nemo_rl_lite.planning.packing import NO_TARGET, Microbatch, Segment, pack, runs
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.generation.chunked_prefill import Chunk, ChunkContext
@@ -64,7 +64,7 @@ class ModelRunner:
     def prefill_batches(self, prompts: list[SharedPrompt]) -> list[list[SharedPrompt]]:
         """Splits prompts into batches within the plan's budget, and into at least one for each stage if it can."""
         lengths = round_up(np.array([len(prompt.tokens) for prompt in prompts], int), self.plan.padding.divisor)
-        budget = min(self.plan.prefill_tokens, -(-lengths.sum() // self.plan.layout.pp))
+        budget = min(self.plan.prefill_tokens, ceil_div(lengths.sum(), self.plan.layout.pp))
         batches = []
         while prompts:
             count = max(1, int(lengths.cumsum().searchsorted(budget, "right")))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from nemo_rl_lite.planning.layout import PAGE_TOKENS, round_up
+from nemo_rl_lite.planning.layout import PAGE_TOKENS, ceil_div, round_up
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.interfaces import NEVER, Pause
 from nemo_rl_lite.protocol.types import Completion, Request, Routing, SamplingParams, StopCriteria
@@ -110,7 +110,7 @@ class Sampler:
 
     def _decode(self, sequences: list[SequenceState], batch_size: int, steps: int, sampling: SamplingParams) -> Burst:
         """Runs a burst, in a batch that is padded to `batch_size` and split into one microbatch for each stage."""
-        microbatch_size = -(-batch_size // self.plan.layout.pp)
+        microbatch_size = ceil_div(batch_size, self.plan.layout.pp)
         decoders = self._decoders(microbatch_size, sampling)
         counts = []
         for number, decoder in enumerate(decoders):

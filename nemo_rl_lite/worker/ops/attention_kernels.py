@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nemo_rl_lite.planning.layout import TILE_QUERIES
+from nemo_rl_lite.planning.layout import TILE_QUERIES, ceil_div
 from nemo_rl_lite.planning.packing import Spans, runs
 from nemo_rl_lite.worker.ops.device import to_device
 from nemo_rl_lite.worker.ops.torch_compat import (
@@ -177,7 +177,7 @@ def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 def _tile_batches(spans: Spans, causal: bool, window: int | None, device: torch.device) -> Iterator[_Tiles]:
     """Cuts the spans into tiles, whose height is their number of queries and whose width is their number of keys."""
-    tile_counts = -(-spans.query_lengths // TILE_QUERIES)
+    tile_counts = ceil_div(spans.query_lengths, TILE_QUERIES)
     span_of_tile = np.arange(len(tile_counts)).repeat(tile_counts)
     queries_before = runs(np.zeros_like(tile_counts), tile_counts) * TILE_QUERIES
     queries_left = spans.query_lengths[span_of_tile] - queries_before
@@ -219,7 +219,7 @@ def _batch_by_shape(heights: np.ndarray, widths: np.ndarray) -> Iterator[np.ndar
     for start, stop in pairwise([0, *cuts, len(order)]):
         alike = order[start:stop]
         scores = len(alike) * heights[alike].max() * widths[alike].max()
-        batch_count = -(-scores // TILE_SCORES)
+        batch_count = ceil_div(scores, TILE_SCORES)
         yield from np.array_split(alike, min(batch_count, len(alike)))
 
 
