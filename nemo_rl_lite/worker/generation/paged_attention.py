@@ -51,16 +51,17 @@ class TritonDecodeContext(AttentionContext):
     def __init__(
         self, state: Tensor, page_tables: Tensor, rope: Rope, kv_cache: KVCache, states: StateCache | None
     ) -> None:
-        from nemo_rl_lite.worker.generation import paged_attention_kernels
+        from nemo_rl_lite.worker.generation import kv_cache_kernels, paged_attention_kernels
 
         super().__init__()
-        self.kernels = paged_attention_kernels
+        self.cache_kernels = kv_cache_kernels
+        self.attention_kernels = paged_attention_kernels
         self.rope = rope
         self.states = states
         self.architecture = kv_cache.plan.model
         self.tiles = kv_cache.tiles
         self.starts = kv_cache.starts
-        self.step = paged_attention_kernels.DecodeStep(
+        self.step = kv_cache_kernels.DecodeStep(
             anchor=kv_cache.anchor,
             cache_offset=kv_cache.offset,
             slots=kv_cache.plan.kv_cache_tokens,
@@ -76,7 +77,7 @@ class TritonDecodeContext(AttentionContext):
         rope = self.rope
         mla = self.architecture.latent
         if mla:
-            query = self.kernels.append_latent(
+            query = self.cache_kernels.append_latent(
                 self.step, self.starts[layer.index], query, key, rope.frequencies, mla, rope.attention_factor
             )
             return self._attend(layer, query, value_size=mla.rank)
@@ -95,7 +96,7 @@ class TritonDecodeContext(AttentionContext):
     def attend_fused_qkv(
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, qk_norms: tuple[Tensor, Tensor] | None
     ) -> Tensor:
-        query = self.kernels.append(
+        query = self.cache_kernels.append(
             self.step,
             self.starts[layer.index],
             q=query,
@@ -109,7 +110,7 @@ class TritonDecodeContext(AttentionContext):
         return self._attend(layer, query)
 
     def _attend(self, layer: AttentionLayer, query: Tensor, value_size: int | None = None) -> Tensor:
-        return self.kernels.attend(
+        return self.attention_kernels.attend(
             self.step,
             self.starts[layer.index],
             query,

@@ -11,7 +11,12 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from nemo_rl_lite.models.architecture import Experts, Latent, Recurrent
-from nemo_rl_lite.worker.generation import paged_attention_kernels, recurrent_kernels, token_sampling_kernels
+from nemo_rl_lite.worker.generation import (
+    kv_cache_kernels,
+    paged_attention_kernels,
+    recurrent_kernels,
+    token_sampling_kernels,
+)
 from nemo_rl_lite.worker.generation.decode_state import QueryTile
 from nemo_rl_lite.worker.generation.token_sampling import INCREMENT, MIX_1, MIX_2
 from nemo_rl_lite.worker.ops import expert_kernels, layer_kernels, logits_kernels
@@ -24,6 +29,7 @@ SHARED_MEMORY = 227 * 1024
 KERNEL_MODULES = [
     token_sampling_kernels,
     expert_kernels,
+    kv_cache_kernels,
     paged_attention_kernels,
     recurrent_kernels,
     layer_kernels,
@@ -78,21 +84,22 @@ def launch_head(dtype):
 
 
 def launch_attention(dtype):
-    kernels = paged_attention_kernels
     weights = torch.zeros(128, dtype=dtype)
     floats = torch.zeros(64)
     state = torch.zeros(8, 2, dtype=torch.int64)
-    step = kernels.DecodeStep(weights, state, 65536, state, torch.zeros(2, 300, dtype=torch.int32))
+    step = kv_cache_kernels.DecodeStep(weights, state, 65536, state, torch.zeros(2, 300, dtype=torch.int32))
     qkv = torch.zeros(2, 2, 8, 128, dtype=dtype)
-    q = kernels.append(step, 3, qkv[:, :, :-2], qkv[:, :, -2], qkv[:, :, -1], floats, 1.0, (weights, weights), 1e-6)
-    kernels.attend(step, 3, q, QueryTile(6, 128), 0.1, window=128, sinks=weights)
+    q = kv_cache_kernels.append(
+        step, 3, qkv[:, :, :-2], qkv[:, :, -2], qkv[:, :, -1], floats, 1.0, (weights, weights), 1e-6
+    )
+    paged_attention_kernels.attend(step, 3, q, QueryTile(6, 128), 0.1, window=128, sinks=weights)
     wide = torch.zeros(2, 2, 10, 256, dtype=dtype)  # Qwen3.5's
-    q = kernels.append(step, 3, wide[:, :, :-2], wide[:, :, -2], wide[:, :, -1], floats[:0], 1.0)
-    kernels.attend(step, 3, q, QueryTile(8, 128), 0.1, soft_cap=50.0)
-    kernels.attend(step, 3, torch.zeros(2, 16, 512, dtype=dtype), QueryTile(8, 32), 1.0)  # Gemma 4's
+    q = kv_cache_kernels.append(step, 3, wide[:, :, :-2], wide[:, :, -2], wide[:, :, -1], floats[:0], 1.0)
+    paged_attention_kernels.attend(step, 3, q, QueryTile(8, 128), 0.1, soft_cap=50.0)
+    paged_attention_kernels.attend(step, 3, torch.zeros(2, 16, 512, dtype=dtype), QueryTile(8, 32), 1.0)  # Gemma 4's
     q = torch.zeros(2, 16, 576, dtype=dtype)
-    q = kernels.append_latent(step, 3, q, q, floats, Latent(None, 512, 64, 128, True), 1.0)
-    kernels.attend(step, 3, q, QueryTile(16, 32), 0.1, value_size=512)
+    q = kv_cache_kernels.append_latent(step, 3, q, q, floats, Latent(None, 512, 64, 128, True), 1.0)
+    paged_attention_kernels.attend(step, 3, q, QueryTile(16, 32), 0.1, value_size=512)
 
 
 def launch_layers(dtype):
