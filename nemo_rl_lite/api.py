@@ -1,7 +1,7 @@
 """The Python API, for algorithms of your own. docs/api.md describes it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from nemo_rl_lite.config.compose import Composer
@@ -47,5 +47,9 @@ def open_policy(*overrides: str) -> Iterator[Policy]:
     weights = hub.fetch_weights(plan.model_name)
     logs = Path(settings.output_dir, "logs").absolute()
     logs.mkdir(parents=True, exist_ok=True)
-    with on_ray(plan, logs) as start_workers, start_workers(weights) as workers:
-        yield Policy(plan, workers, tokenizer)
+    with (
+        on_ray(plan, logs) as start_workers,
+        start_workers(weights) as workers,
+        closing(Policy(plan, workers, tokenizer)) as policy,
+    ):
+        yield policy

@@ -43,6 +43,10 @@ SHORT = {
     "divisor": "policy.make_sequence_length_divisible_by",
     "precision": "policy.precision",
     "kl": "loss_fn.reference_policy_kl_penalty",
+    "sampler_tp": "policy.generation.tensor_parallel_size",
+    "sampler_pp": "policy.generation.pipeline_parallel_size",
+    "sampler_ep": "policy.generation.expert_parallel_size",
+    "bucket_mib": "policy.generation.colocated.weight_bucket_mib",
 }
 LAYOUTS = {
     "one": {},
@@ -74,6 +78,17 @@ GRPO = {
 }
 FOUR_STEPS = SFT | {"sft.max_num_steps": 4}
 EVERY_STEP = {"checkpointing.save_period": 1}
+
+
+def apart(per_node=1, nodes=None):
+    """Returns the settings that give the samplers workers of their own. A tiny model takes many buckets."""
+    colocated = {"enabled": False, "resources.gpus_per_node": per_node, "resources.num_nodes": nodes}
+    return {f"policy.generation.colocated.{key}": value for key, value in colocated.items()} | {"bucket_mib": 0.02}
+
+
+def lagging(steps, in_flight=False):
+    values = {"enabled": True, "max_trajectory_age_steps": steps, "in_flight_weight_updates": in_flight}
+    return {f"grpo.async_grpo.{key}": value for key, value in values.items()}
 
 
 def pairings(families, layouts, for_all):

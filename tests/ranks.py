@@ -5,7 +5,7 @@ import os
 import tempfile
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
 from unittest.mock import patch
@@ -14,7 +14,7 @@ import cloudpickle
 
 from nemo_rl_lite.data.cache.store import Cache
 from nemo_rl_lite.data.tokenization.tokenizer import load_tokenizer
-from nemo_rl_lite.doctor.processes import gpu_environment
+from nemo_rl_lite.doctor.processes import LocalSamplers, gpu_environment
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
@@ -30,7 +30,7 @@ FORKS.set_forkserver_preload(["tests.warm"])
 class Ranks(WorkerGroup):
     """A `WorkerGroup` of local processes, each behind a pipe."""
 
-    def __init__(self, plan, model_folder, environment=None):
+    def __init__(self, plan, model_folder, environment=None, first_worker=0):
         super().__init__(plan.layout.world_size)
         self.scratch = tempfile.TemporaryDirectory()
         self.pipes = []
@@ -38,12 +38,18 @@ class Ranks(WorkerGroup):
         rendezvous = f"file://{self.scratch.name}/rendezvous"
         for rank in range(self.size):
             ours, theirs = FORKS.Pipe()
-            arguments = theirs, plan, rank, rendezvous, Path(model_folder), environment or {}
+            arguments = theirs, plan, rank, rendezvous, Path(model_folder), environment or {}, first_worker
             process = FORKS.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             self.processes.append(process)
             self.pipes.append(ours)
             theirs.close()
+        if plan.samplers:
+            sampler = plan.samplers.plan
+            self.sampler_launcher = LocalSamplers(
+                lambda index: Ranks(sampler, model_folder, environment, self.size + index * sampler.layout.world_size),
+                Path(self.scratch.name),
+            )
 
     def __enter__(self):
         return self
@@ -90,13 +96,13 @@ def _closed_pipe_as_lost_worker():
         raise WorkerLost("A worker died.") from None
 
 
-def _serve(pipe, plan, rank, rendezvous, model_folder, environment):
+def _serve(pipe, plan, rank, rendezvous, model_folder, environment, first_worker):
     from nemo_rl_lite.worker.worker import Worker
 
     warnings.simplefilter("ignore")
     os.environ.update(environment)
     if plan.device == "cuda":
-        os.environ.update(gpu_environment(rank, plan.layout.world_size, list(local_gpus())))
+        os.environ.update(gpu_environment(first_worker + rank, plan.total_workers, list(local_gpus())))
     else:
         # A worker that sees one core starts one thread. It is not pinned, so it runs on whichever core is free.
         patch("os.sched_getaffinity", return_value={0}).start()
@@ -130,5 +136,5 @@ def forked(plan, log_folder):
 def policy_for(plan, environment=None):
     """Opens a `Policy` on forked ranks, each with these further environment variables."""
     tokenizer = load_tokenizer(plan.settings.policy.tokenizer, plan.model_name, Cache(plan.settings.data))
-    with Ranks(plan, plan.model_name, environment) as ranks:
-        yield Policy(plan, ranks, tokenizer)
+    with Ranks(plan, plan.model_name, environment) as ranks, closing(Policy(plan, ranks, tokenizer)) as policy:
+        yield policy

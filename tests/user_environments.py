@@ -7,6 +7,7 @@ import random
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 
 class Logging:
@@ -163,3 +164,18 @@ class Undocumented:
 class NoReset:
     def step(self, reply):
         return "", 0, True
+
+
+class WaitsForSteps:
+    """Answers its first turn once the run has logged as many `steps` as the row says."""
+
+    def reset(self, steps, metrics, **_):
+        self.steps = steps
+        self.metrics = Path(metrics)
+        self.turns = 0
+
+    def step(self, reply):
+        while self.steps and not (self.metrics.exists() and self.metrics.read_text().count("\n") >= self.steps):
+            time.sleep(0.02)
+        self.turns += 1
+        return "Go on.", sum(reply.encode()) % 7, self.turns == 2

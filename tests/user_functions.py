@@ -103,3 +103,10 @@ async def slow_judge(completions, **_):
 
 
 slow_judge.in_flight = 0
+
+
+def down_from_step_2(completion_ids, trainer_state, outage, **_):
+    """`even_share`, which fails after the first step for as long as the file `outage` is there."""
+    if trainer_state.global_step and os.path.exists(outage):
+        raise ConnectionError("The judge is down.")
+    return even_share(completion_ids)

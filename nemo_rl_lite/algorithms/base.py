@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from itertools import batched
 from typing import TYPE_CHECKING, ClassVar
@@ -50,6 +51,16 @@ class LoopConfig(Section):
     """Validate on the first so many rows, of which each source of a mix gives its share. Unset: on all."""
 
 
+@dataclass(frozen=True)
+class Lag:
+    """How far the samplers may run ahead of the trainers."""
+
+    steps: int
+    """The most steps between the weights that sample a token and those that train on it."""
+    in_flight: bool
+    """Whether new weights reach episodes that are under way. If not, the lag is fixed and a run is reproducible."""
+
+
 class RolloutConfig(LoopConfig):
     """The settings of an algorithm that samples groups of completions."""
 
@@ -68,6 +79,11 @@ class RolloutConfig(LoopConfig):
     def batches_vary(self) -> bool:
         """Whether a step may take more than one batch of prompts."""
         return False
+
+    @property
+    def lag(self) -> Lag | None:
+        """None if sampling and training take turns."""
+        return None
 
 
 class Algorithm[Config: LoopConfig](ABC):

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nemo_rl_lite.algorithms.advantages import group_advantages, has_signal, overlong_penalty
-from nemo_rl_lite.algorithms.base import RolloutAlgorithm, RolloutConfig
+from nemo_rl_lite.algorithms.base import Lag, RolloutAlgorithm, RolloutConfig
 from nemo_rl_lite.algorithms.ppo_loss import LossFnConfig, PpoLoss, loss_weights
-from nemo_rl_lite.config.section import Count, Positive, Section
+from nemo_rl_lite.config.section import Count, CountOrZero, Positive, Section
 from nemo_rl_lite.errors import ConfigIssue, RunError
 from nemo_rl_lite.protocol.batch import Batch
 
@@ -34,6 +34,18 @@ class RewardShapingConfig(Section):
     """The penalty at the limit."""
 
 
+class AsyncConfig(Section):
+    """Sampling that overlaps with training."""
+
+    enabled: bool = False
+    """Sample the next steps' batches while this one trains. Needs `policy.generation.colocated.enabled=false`."""
+    max_trajectory_age_steps: CountOrZero = 1
+    """The most steps between the weights that sample a token and those that train on it."""
+    in_flight_weight_updates: bool = False
+    """Episodes that are under way go on under new weights, which is faster and not reproducible. If false, the lag is
+    fixed: each batch is sampled by the weights of `max_trajectory_age_steps` before."""
+
+
 class GrpoConfig(RolloutConfig):
     """The settings under `grpo`."""
 
@@ -48,10 +60,16 @@ class GrpoConfig(RolloutConfig):
     reward_shaping: RewardShapingConfig = RewardShapingConfig()
     num_iterations: Count = 1
     """Passes over a step's samples, each in updates of `policy.train_global_batch_size`."""
+    async_grpo: AsyncConfig = AsyncConfig()
 
     @property
     def batches_vary(self) -> bool:
         return self.use_dynamic_sampling
+
+    @property
+    def lag(self) -> Lag | None:
+        config = self.async_grpo
+        return Lag(config.max_trajectory_age_steps, config.in_flight_weight_updates) if config.enabled else None
 
 
 @dataclass(frozen=True)
@@ -84,6 +102,10 @@ class Grpo(RolloutAlgorithm[GrpoConfig]):
         if loss.normalize_by_max_length and not loss.token_level_loss:
             key = "loss_fn.token_level_loss"
             yield ConfigIssue(key, False, "loss_fn.normalize_by_max_length needs it.", f"{key}=true")
+        if grpo.lag and not settings.samples_apart:
+            key = "policy.generation.colocated.enabled"
+            fix = f"{key}=false, with the samplers' share in policy.generation.colocated.resources"
+            yield ConfigIssue(key, True, "grpo.async_grpo needs samplers on workers of their own.", fix)
 
     @classmethod
     def unused_settings(cls, settings: Settings) -> dict[str, str]:
@@ -94,6 +116,10 @@ class Grpo(RolloutAlgorithm[GrpoConfig]):
             unused["grpo.reward_shaping"] = "reward_shaping.enabled=false"
         if not grpo.use_dynamic_sampling:
             unused["grpo.dynamic_sampling_max_gen_batches"] = "use_dynamic_sampling=false"
+        if not grpo.lag:
+            unused["grpo.async_grpo"] = "async_grpo.enabled=false"
+        elif not grpo.lag.steps:
+            unused["grpo.async_grpo.in_flight_weight_updates"] = "max_trajectory_age_steps=0"
         if not loss.reference_policy_kl_penalty:
             unused["loss_fn.use_on_policy_kl_approximation"] = "reference_policy_kl_penalty=0"
         if loss.use_cispo:
@@ -197,12 +223,13 @@ class Grpo(RolloutAlgorithm[GrpoConfig]):
 
 
 def _loss_config(settings: Settings) -> LossFnConfig:
-    """Returns `loss_fn`, in which the correction for the sampler is on with FP8 unless the user has chosen."""
+    """Returns `loss_fn`, in which the correction for the sampler is on by default with FP8 or a lag."""
     config: LossFnConfig = settings.at("loss_fn")
     if config.use_importance_sampling_correction is not None:
         return config
-    uses_fp8 = settings.policy.megatron_cfg.fp8_cfg.enabled
-    return config.model_copy(update={"use_importance_sampling_correction": uses_fp8})
+    lag: Lag | None = settings.at(Grpo.name).lag
+    sampler_differs = settings.policy.megatron_cfg.fp8_cfg.enabled or bool(lag and lag.steps)
+    return config.model_copy(update={"use_importance_sampling_correction": sampler_differs})
 
 
 ALGORITHM = Grpo

@@ -38,7 +38,7 @@ class LossFnConfig(Section):
     sequence_level_importance_ratios: bool = False
     """One ratio for each sample, as in GSPO."""
     use_importance_sampling_correction: bool | None = None
-    """Weight each token by its probability in the trainer over that in the sampler. Unset: only with FP8."""
+    """Weight each token by its probability in the trainer over that in the sampler. Unset: with FP8 or a lag."""
     truncated_importance_sampling_ratio: Annotated[float, Field(ge=1)] = 2.0
     """The cap on that weight."""
 
@@ -47,7 +47,8 @@ class LossFnConfig(Section):
 class PpoLoss:
     """GRPO's loss. Reads `advantages`, `weights` and `sampler_logprobs`, and with a KL term `reference_logprobs`.
 
-    Without `old_logprobs` the policy has not moved since it sampled, so its own log-probs are the old ones.
+    The old log-probs are the trainer's at the start of the step, so without `old_logprobs` they are its own. The ratio
+    is clipped around them. The correction for the sampler covers the rest of the way to the weights that sampled.
     """
 
     config: LossFnConfig

@@ -125,6 +125,25 @@ class TokenizerConfig(Section):
     """Variables for the template, such as `enable_thinking`."""
 
 
+class SamplerResourcesConfig(Section):
+    """The samplers' share of the cluster: whole nodes, or else a part of every node. The rest trains."""
+
+    gpus_per_node: Count | None = None
+    """The workers that sample on each of the samplers' nodes. Unset: all."""
+    num_nodes: Count | None = None
+    """The nodes that have samplers. Unset: all."""
+
+
+class ColocatedConfig(Section):
+    """Whether the trainers also sample."""
+
+    enabled: bool = True
+    """Sample on the trainers' own weights. If false, samplers get workers of their own, and the weights are sent."""
+    resources: SamplerResourcesConfig = SamplerResourcesConfig()
+    weight_bucket_mib: Positive = 256.0
+    """The most that a worker sends or receives at once in a weight update."""
+
+
 class GenerationConfig(Section):
     """How completions are sampled."""
 
@@ -146,6 +165,13 @@ class GenerationConfig(Section):
     balance_replicas: bool = True
     """When a step has more samples than the replicas can decode at once, each takes more as it becomes free. If false,
     and always with EP, each gets a fixed share, so that even the rounding is the same in every run."""
+    colocated: ColocatedConfig = ColocatedConfig()
+    tensor_parallel_size: Count = 1
+    """With samplers apart: their TP."""
+    pipeline_parallel_size: Count = 1
+    """With samplers apart: their PP."""
+    expert_parallel_size: Count = 1
+    """With samplers apart: their EP."""
 
 
 class SequencePackingConfig(Section):

@@ -53,6 +53,11 @@ class SharedSettings(Section):
         """The same section if the algorithm samples, and otherwise None."""
         return self.loop if isinstance(self.loop, RolloutConfig) else None
 
+    @property
+    def samples_apart(self) -> bool:
+        """Whether samplers have workers of their own."""
+        return bool(self.rollout) and not self.policy.generation.colocated.enabled
+
     def at(self, key: str) -> Any:
         """Returns the value under a dotted key."""
         return reduce(getattr, key.split("."), self)
@@ -96,6 +101,12 @@ def leaves(section: type[Section] = Settings, prefix: str = "") -> dict[str, Any
     return found
 
 
+SAMPLER_KEYS = (
+    "policy.generation.colocated",
+    *(f"policy.generation.{kind}_parallel_size" for kind in ("tensor", "pipeline", "expert")),
+)
+"""These place and lay out the samplers that run apart."""
+
 # These change no result. The model, tokenizer and data are told apart by their content and not by their names.
 MAY_CHANGE_ON_RESUME = (
     *("output_dir", "dry_run", "cluster", "checkpointing", "logger"),
@@ -108,6 +119,7 @@ MAY_CHANGE_ON_RESUME = (
     "policy.generation.kv_cache_tokens",
     "policy.generation.recurrent_states",
     "policy.generation.balance_replicas",
+    *SAMPLER_KEYS,
     "policy.kernels",
     *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields if "parallel" in key),
     "policy.megatron_cfg.activation_checkpointing",

@@ -5,12 +5,14 @@ import os
 import tempfile
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Self
 
+from nemo_rl_lite.driver.samplers.launcher import SamplerLauncher
 from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.errors import WorkerError
 from nemo_rl_lite.planning.plan import Plan
@@ -83,14 +85,42 @@ class Processes:
             raise WorkerError(f"{output}\nIts process died.") from None
 
 
+class LocalSamplers(SamplerLauncher):
+    """Samplers on this machine, each of which builds itself in its first call."""
+
+    def __init__(self, open_sampler: Callable[[int], AbstractContextManager[WorkerGroup]], scratch: Path) -> None:
+        self._open_sampler = open_sampler
+        self._scratch = scratch
+        self._stacks: dict[int, ExitStack] = defaultdict(ExitStack)
+
+    def start(self, index: int) -> WorkerGroup:
+        return self._stacks[index].enter_context(self._open_sampler(index))
+
+    def wait_until_built(self, index: int) -> None:
+        pass
+
+    def kill(self, index: int) -> None:
+        self._stacks[index].close()
+
+    def meeting_address(self) -> str:
+        return f"file://{tempfile.mkdtemp(dir=self._scratch)}/meet"
+
+
 class LocalWorkers(Processes, WorkerGroup):
     """Workers on these GPUs, which ranks share if there are too few."""
 
-    def __init__(self, plan: Plan, gpus: Sequence[str], scratch: Path) -> None:
+    def __init__(self, plan: Plan, gpus: Sequence[str], scratch: Path, first_worker: int = 0) -> None:
         folder = Path(tempfile.mkdtemp(dir=scratch))
         ranks = range(plan.layout.world_size)
         WorkerGroup.__init__(self, len(ranks))
-        Processes.__init__(self, [gpu_environment(rank, len(ranks), gpus) for rank in ranks], folder / "log")
+        environments = [gpu_environment(first_worker + rank, plan.total_workers, gpus) for rank in ranks]
+        Processes.__init__(self, environments, folder / "log")
+        if plan.samplers:
+            sampler = plan.samplers.plan
+            self.sampler_launcher = LocalSamplers(
+                lambda index: LocalWorkers(sampler, gpus, scratch, self.size + index * sampler.layout.world_size),
+                folder,
+            )
         self._start = [(plan, rank, f"file://{folder}/meet", Path(plan.model_name)) for rank in ranks]
 
     def apply(self, function: Callable[..., Any]) -> list[Any]:

@@ -15,6 +15,7 @@ from typing import Any
 from nemo_rl_lite.config.settings import CheckpointingConfig
 from nemo_rl_lite.driver.model_folder import save_config_and_tokenizer
 from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.driver.rollout.source import RolloutSource
 from nemo_rl_lite.errors import RunError, UserError
 from nemo_rl_lite.models import hub
 from nemo_rl_lite.storage import atomic_files, checksums, manifest
@@ -63,6 +64,8 @@ class CheckpointManager:
         self.identity = identity
         self._warn = warn
         self._on_saved = on_saved
+        self.rollouts: RolloutSource | None = None
+        """That of the run under way, if it samples."""
         self._pending: Path | None = None
         """The temporary folder of the checkpoint that the workers are writing."""
         self._unremovable: set[Path] = set()
@@ -103,6 +106,11 @@ class CheckpointManager:
             )
         return None
 
+    def prepare_to_save(self) -> None:
+        """Waits for the batches that were sampled ahead. A save without this holds only those that have ended."""
+        if self.rollouts:
+            self.rollouts.prepare_to_save()
+
     def save(self, policy: Policy, progress: Progress) -> None:
         """Starts a save, and returns before the files are written."""
         self.finalize_pending_save(policy, wait=True)
@@ -121,6 +129,8 @@ class CheckpointManager:
             (tmp_dir / "model").mkdir(parents=True)
             atomic_files.write_text(tmp_dir / STATE, json.dumps(state, indent=2))
             save_config_and_tokenizer(policy.plan, policy.tokenizer, tmp_dir / "model")
+            if self.rollouts:
+                self.rollouts.save(tmp_dir, progress.batches_taken)
         policy.training.start_saving(tmp_dir, final)
         self._pending = tmp_dir
 

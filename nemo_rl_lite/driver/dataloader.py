@@ -41,9 +41,13 @@ class DataLoader:
 
     def next_batch(self) -> list[int]:
         """Returns the indices of the next batch's rows."""
-        epoch, position = divmod(self.taken, self.per_epoch)
+        self.taken += 1
+        return self.batch(self.taken)
+
+    def batch(self, number: int) -> list[int]:
+        """Returns the same for any batch, counted from 1, without taking it."""
+        epoch, position = divmod(number - 1, self.per_epoch)
         if self.settings.data.shuffle and epoch != self._epoch:
             self._order = np.random.default_rng([self.settings.seed, epoch]).permutation(len(self._order))
         self._epoch = epoch
-        self.taken += 1
         return self._order[position * self.size : (position + 1) * self.size].tolist()

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from nemo_rl_lite.config.data import DataConfig
-from nemo_rl_lite.config.policy import DTensorConfig, MegatronConfig
-from nemo_rl_lite.config.settings import is_under, leaves
+from nemo_rl_lite.config.policy import DTensorConfig, GenerationConfig, MegatronConfig
+from nemo_rl_lite.config.settings import SAMPLER_KEYS, is_under, leaves
 from nemo_rl_lite.data.dataset import Dataset
 from nemo_rl_lite.driver.checked_data import checked_data
 from nemo_rl_lite.driver.checkpoint_manager import STATE
@@ -35,7 +35,8 @@ DATA_FOR_TRAINING = ("overlong_rows", "pad_to_max_length", "shuffle", "resume_wi
 USED_KEYS = (
     *("output_dir", "dry_run", "seed", "env", "cluster", "grpo.max_rollout_turns"),
     *(f"data.{key}" for key in DataConfig.model_fields if key not in DATA_FOR_TRAINING),
-    *(f"policy.{key}" for key in ("model_name", "precision", "max_total_sequence_length", "tokenizer", "generation")),
+    *(f"policy.{key}" for key in ("model_name", "precision", "max_total_sequence_length", "tokenizer")),
+    *({f"policy.generation.{key}" for key in GenerationConfig.model_fields} - set(SAMPLER_KEYS)),
     *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields if "parallel" in key and "data" not in key),
     *(f"policy.dtensor_cfg.{key}" for key in DTensorConfig.model_fields if key != "activation_checkpointing"),
     "policy.trust_remote_code",

@@ -1,10 +1,13 @@
 """The driver's side of sampling: it checks requests, and starts the sessions that share them out."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
+from threading import Lock
 
 import numpy as np
 
 from nemo_rl_lite.driver.generation_session import GenerationSession
+from nemo_rl_lite.driver.samplers.pool import SamplerPool
 from nemo_rl_lite.driver.token_checks import check_ids, check_length
 from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.planning.plan import Plan
@@ -14,9 +17,10 @@ from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, Sto
 class GenerationClient:
     """Samples a list of requests to its end, or opens a session that takes them as they come."""
 
-    def __init__(self, plan: Plan, workers: WorkerGroup) -> None:
+    def __init__(self, plan: Plan, workers: WorkerGroup, samplers: SamplerPool | None = None) -> None:
         self.plan = plan
         self.workers = workers
+        self._samplers = samplers
         self._session: GenerationSession | None = None
 
     def open_session(
@@ -35,6 +39,9 @@ class GenerationClient:
         self.check(requests)
         if not requests:
             return []
+        if self._samplers:
+            self._samplers.configure(sampling, stops, starts_afresh=not continues or self._samplers.is_behind)
+            return _sample_apart(self._samplers, requests)
         if continues and self._session:
             session = self._session
             session.configure(sampling, stops)
@@ -59,3 +66,20 @@ class GenerationClient:
             check_ids(self.plan, prompt)
         if len({request.seed for request in requests}) < len(requests):
             raise ValueError("Each request needs a seed of its own.")
+
+
+def _sample_apart(samplers: SamplerPool, requests: Sequence[Request]) -> list[Completion]:
+    by_seed: dict[int, Completion] = {}
+    all_done: Future[None] = Future()
+    lock = Lock()
+
+    def deliver(completions: dict[int, Completion]) -> None:
+        with lock:
+            by_seed.update(completions)
+            if len(by_seed) == len(requests):
+                all_done.set_result(None)
+
+    samplers.update_weights()
+    samplers.submit(sorted(requests, key=lambda request: request.group), deliver)
+    samplers.wait(all_done)
+    return [by_seed[request.seed] for request in requests]

@@ -24,7 +24,9 @@ class Pace:
         if save is None:
             save = node_bytes(self.plan).get("checkpoint", 0) / ASSUMED_WRITE_SPEED
         validation = self._validation_seconds() if validates else 0.0
-        return self.longest_step + validation + 2 * save
+        lag = self.plan.settings.rollout and self.plan.settings.rollout.lag
+        steps = 2 if lag and not lag.in_flight else 1  # with a fixed lag, a save waits for the batch that is sampled
+        return steps * self.longest_step + validation + 2 * save
 
     def _validation_seconds(self) -> float:
         """Until one has been timed, a row is taken to cost as much as in training."""

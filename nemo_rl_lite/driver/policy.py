@@ -12,6 +12,7 @@ from nemo_rl_lite.data.tokenization.encoder import Encoder
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.driver.generation_client import GenerationClient
 from nemo_rl_lite.driver.model_folder import refuse_starting_model, save_config_and_tokenizer
+from nemo_rl_lite.driver.samplers.pool import SamplerPool
 from nemo_rl_lite.driver.train_client import PlacedBatch, TrainClient
 from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.models import hub
@@ -32,7 +33,8 @@ class Policy:
         self.workers = workers
         self.tokenizer = tokenizer
         self.training = TrainClient(plan, workers)
-        self.generation = GenerationClient(plan, workers)
+        self.samplers = SamplerPool(self.training) if plan.samplers else None
+        self.generation = GenerationClient(plan, workers, self.samplers)
         self.full_distribution = SamplingParams(plan.model.vocab_size)
         """The model's own distribution: every output row, at temperature 1."""
         config = plan.settings.policy.generation
@@ -63,7 +65,12 @@ class Policy:
         completions = self.generation.sample(requests, self.sampling_distribution, stops or self.stops, continues)
         # Workers send compact types. Callers get tokens that torch takes as labels.
         return [
-            replace(completion, tokens=completion.tokens.astype(np.int64), routes=tuple(completion.routes))
+            replace(
+                completion,
+                tokens=completion.tokens.astype(np.int64),
+                routes=tuple(completion.routes),
+                versions=tuple(completion.versions),
+            )
             for completion in completions
         ]
 
@@ -130,6 +137,11 @@ class Policy:
 
     def load(self, folder: Path | str) -> None:
         self.training.load(Path(folder).absolute())
+
+    def close(self) -> None:
+        """Ends any samplers that run apart. Whoever started the workers calls it, before ending those."""
+        if self.samplers:
+            self.samplers.close()
 
     @cached_property
     def _encoder(self) -> Encoder:

@@ -15,7 +15,9 @@ from nemo_rl_lite.driver.checkpoint_manager import CheckpointManager, Progress, 
 from nemo_rl_lite.driver.dataloader import DataLoader
 from nemo_rl_lite.driver.launcher import BackgroundLaunch, Launcher
 from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.driver.rollout.async_source import AsyncSource
 from nemo_rl_lite.driver.rollout.dry_run import try_user_code
+from nemo_rl_lite.driver.rollout.pooled_runner import PooledRunner
 from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
 from nemo_rl_lite.driver.rollout.runner import RolloutRunner
 from nemo_rl_lite.driver.rollout.source import RolloutSource
@@ -155,8 +157,8 @@ def _train_with_restarts(ready: PreparedRun, launch: BackgroundLaunch, started: 
                 with (
                     start_workers(hub.fetch_weights(ready.plan.model_name)) as workers,
                     pool.on_nodes_of(workers) if pool else nullcontext(),
+                    closing(Policy(ready.plan, workers, ready.data.tokenizer)) as policy,
                 ):
-                    policy = Policy(ready.plan, workers, ready.data.tokenizer)
                     return _train(ready, policy, pool, checkpoints, stop)
             except WorkerError as error:
                 if not restarts_left:
@@ -205,7 +207,14 @@ def _train(
     for warning in directory.note_functions(ready.functions, progress.step):
         warn(warning)
     algorithm = build_algorithm(policy, ready.data, pool)
-    with RunLogger(ready.plan.settings, progress.step, ready.steps, progress.metrics) as log:
+    rollouts = algorithm.rollouts if isinstance(algorithm, RolloutAlgorithm) else None
+    checkpoints.rollouts = rollouts
+    if rollouts and checkpoint:
+        rollouts.load(checkpoint, progress.batches_taken)
+    with (
+        RunLogger(ready.plan.settings, progress.step, ready.steps, progress.metrics) as log,
+        closing(rollouts) if rollouts else nullcontext(),
+    ):
         progress = train(algorithm, progress, log, checkpoints, stop)
         _save_and_export(policy, progress, checkpoints, directory.folder / "hf")
         directory.write_run(ready.identity, progress.step, progress.batches_taken)
@@ -219,14 +228,28 @@ def build_algorithm(policy: Policy, data: PreparedData, pool: ProcessPool | None
     if not issubclass(algorithm_class, RolloutAlgorithm):
         return algorithm_class(policy, data, loader)
     assert pool
-    rollouts = RolloutSource(RolloutRunner(policy, pool), data, loader)
-    return algorithm_class(policy, data, loader, rollouts)
+    return algorithm_class(policy, data, loader, _rollout_source(policy, data, loader, pool))
+
+
+def _rollout_source(policy: Policy, data: PreparedData, loader: DataLoader, pool: ProcessPool) -> RolloutSource:
+    assert policy.plan.settings.rollout
+    if policy.plan.settings.rollout.lag:
+        return AsyncSource(PooledRunner(policy, pool), data, loader)
+    return RolloutSource((PooledRunner if policy.samplers else RolloutRunner)(policy, pool), data, loader)
+
+
+def _prepare_last_save(checkpoints: CheckpointManager) -> None:
+    try:
+        checkpoints.prepare_to_save()
+    except RunError as error:
+        warn(f"A batch that only a longer run would train on has failed, and the last checkpoint lacks it: {error}")
 
 
 def _save_and_export(policy: Policy, progress: Progress, checkpoints: CheckpointManager, folder: Path) -> None:
     """Saves the last checkpoint and exports the model. The export is the smaller, so it is tried if the save fails."""
     try:
         if checkpoints.settings.enabled and progress.step > checkpoints.newest_step:
+            _prepare_last_save(checkpoints)
             checkpoints.save(policy, progress)
             checkpoints.finalize_pending_save(policy, wait=True)
     except RunError as error:

@@ -223,4 +223,6 @@ def preview_row(plan: Plan, data: PreparedData, row: int) -> dict[str, list[int]
 def _sized_for(plan: Plan) -> dict[str, Any]:
     hardware = {"device": plan.device, "device_memory": plan.device_memory, "fused": plan.transformer_engine}
     sized_for = asdict(plan.layout) | asdict(plan.padding) | hardware | {"activation_checkpointing": plan.recomputes}
+    if plan.samplers:  # then the trainers have no KV cache
+        sized_for["colocated"] = False
     return sized_for | {"dtensor_cfg": plan.settings.policy.dtensor_cfg.model_dump()} if plan.traced else sized_for

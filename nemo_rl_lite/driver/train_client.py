@@ -43,8 +43,16 @@ class TrainClient:
         self.workers = workers
         self.updates = 0
         """The calls of `train_step` that have returned."""
+        self.steps_done = 0
+        """In a run, which sets it. It is the version under which the samplers get the weights."""
+        self._loads = 0
         self._keys = count()
         self._dp_ranks = [plan.layout.ranks_of_dp(dp_rank) for dp_rank in range(plan.layout.dp)]
+
+    @property
+    def changes(self) -> int:
+        """How often the weights have changed."""
+        return self.updates + self._loads
 
     def place(self, batch: Batch, whole_groups: bool) -> PlacedBatch:
         plan = self.plan
@@ -126,6 +134,7 @@ class TrainClient:
 
     def load(self, folder: Path) -> None:
         self.workers.call_all(TrainCalls.load, folder)
+        self._loads += 1
 
     def checksums(self, folder: Path, files: list[Path]) -> dict[str, int]:
         """Returns the files' checksums by their names within `folder`. The ranks share the reading."""
@@ -137,7 +146,8 @@ class TrainClient:
 
     @cached_property
     def peak_flops(self) -> float:
-        return sum(self.workers.call_all(TrainCalls.peak_flops))
+        """Of all workers. A sampler's device is taken to be like a trainer's."""
+        return sum(self.workers.call_all(TrainCalls.peak_flops)) * self.plan.total_workers / self.workers.size
 
     @contextmanager
     def profiled(self, file: Path) -> Iterator[None]:

@@ -8,6 +8,7 @@ from typing import Any
 from nemo_rl_lite.algorithms.base import Algorithm
 from nemo_rl_lite.driver.checkpoint_manager import CheckpointManager, Progress
 from nemo_rl_lite.driver.pace import Pace
+from nemo_rl_lite.driver.samplers.balance import BalanceMonitor
 from nemo_rl_lite.driver.step_metrics import StepMetrics
 from nemo_rl_lite.driver.stop_requests import StopRequests
 from nemo_rl_lite.driver.tracking.console import say, warn
@@ -58,6 +59,7 @@ class _Loop:
         validation = algorithm.data.validation
         self.validation_rows = validation.first(self.settings.loop.max_val_samples) if validation else ()
         self.pace = Pace(self.policy.plan, len(self.validation_rows))
+        self.balance = BalanceMonitor(self.policy.plan, self.policy.samplers) if self.policy.samplers else None
         self.updates = self.policy.training.updates
         """The updates made when `progress` was reached. After any more, the weights belong to no finished step."""
 
@@ -65,16 +67,20 @@ class _Loop:
         saving = self.settings.checkpointing
         loader = self.loader
         loader.taken = self.progress.batches_taken
+        self.policy.training.steps_done = self.progress.step
         if self.progress.step == 0 and self.settings.loop.val_at_start:
             self._validate_and_log(0, StepMetrics(self.policy.plan.model))
         while not loader.ends_with(self.progress.step):
             step = self.progress.step + 1
             self._take_step(step)
             _check_progress(self.progress, saving.metric_name)
+            if self.balance:
+                self.balance.advise(is_last=loader.ends_with(step))
             if loader.ends_with(step):
                 return
             reason = self._reason_to_stop(step)
             if saving.enabled and (reason or step % saving.save_period == 0):
+                self.checkpoints.prepare_to_save()
                 self.checkpoints.save(self.policy, self.progress)
             self.checkpoints.finalize_pending_save(self.policy, wait=bool(reason))
             if reason:
@@ -115,8 +121,13 @@ class _Loop:
         with self.policy.training.profiled(profile) if is_profiled else nullcontext():
             metrics = StepMetrics(self.policy.plan.model)
             metrics.values["train/lr"] = rate
+            if self.balance:
+                self.balance.start_step()
             self.algorithm.step(step, rate, metrics)
             metrics.close(self.policy.training.peak_flops)
+            if self.balance:
+                self.balance.end_step(metrics.values)
+        self.policy.training.steps_done = step
         is_applied = math.isfinite(metrics.values["train/grad_norm"])
         skipped_in_a_row = 0 if is_applied else self.progress.skipped_in_a_row + 1
         self.progress = Progress(step, self.loader.taken, skipped_in_a_row, metrics.values)

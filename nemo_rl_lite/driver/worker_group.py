@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, cast
 
+from nemo_rl_lite.driver.samplers.launcher import SamplerLauncher
 from nemo_rl_lite.errors import RunError, WorkerError, WorkerLost
 from nemo_rl_lite.protocol.interfaces import Call, TrainCalls
 from nemo_rl_lite.user_code.host import Host
@@ -31,12 +32,14 @@ class Future[Result]:
 
 
 class WorkerGroup(ABC):
-    """All ranks of a job. A subclass carries the calls to them, and each rank takes one call at a time."""
+    """The trainers' ranks, or one sampler's. A subclass carries the calls, and each rank takes one at a time."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.is_sound = True
         """False after an error that may have left the ranks out of step with each other, or one of them dead."""
+        self.sampler_launcher: SamplerLauncher | None = None
+        """The trainers of a plan with samplers apart have one."""
         self._future_of: dict[int, Future[Any]] = {}
 
     def put[Value](self, value: Value) -> Value:

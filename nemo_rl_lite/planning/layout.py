@@ -29,6 +29,29 @@ def pages_for[Size: (int, np.ndarray)](tokens: Size) -> Size:
     return ceil_div(tokens, PAGE_TOKENS)
 
 
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of the cluster that the trainers or the samplers have."""
+
+    nodes: int
+    per_node: int
+    first_node: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.nodes} x {self.per_node}"
+
+    @property
+    def workers(self) -> int:
+        return self.nodes * self.per_node
+
+    def node_of(self, worker: int) -> int:
+        return self.first_node + worker // self.per_node
+
+
 @dataclass(frozen=True)
 class Layout:
     """Ranks count through TP first, then CP, then DP, then PP, as Megatron's do."""

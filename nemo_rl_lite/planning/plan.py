@@ -7,13 +7,23 @@ from nemo_rl_lite.config.policy import KernelsConfig
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.models.architecture import Architecture
 from nemo_rl_lite.models.traced import TracedModel
-from nemo_rl_lite.planning.layout import Layout, Padding, ceil_div, pages_for, round_up
+from nemo_rl_lite.planning.layout import Layout, Padding, Share, ceil_div, pages_for, round_up
 
 FLOAT32_BYTES = 4
 GRAPH_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 """A decode step runs in the smallest graph that holds its rows, so that the long tail of a rollout is cheap."""
 FLASH_HEAD_SIZES = range(8, 257, 8)
 """Those that PyTorch's FlashAttention takes on a GPU."""
+
+
+@dataclass(frozen=True)
+class Samplers:
+    """The samplers that run apart from the trainers. Each has ranks of its own, and shares no group with another."""
+
+    plan: "Plan"
+    """That of one sampler."""
+    count: int
+    share: Share
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,7 @@ class Plan:
     state_slots: int = 0
     """How many recurrent states the sampler holds. 0 for a model without recurrent layers."""
     trains: bool = True
-    """False for an evaluation, which needs no gradients and no optimizer."""
+    """False for an evaluation and for a sampler, which need no gradients and no optimizer."""
     triton: bool = True
     """False where Triton cannot build its launchers, for lack of a C compiler."""
     has_fla: bool = False
@@ -47,6 +57,22 @@ class Plan:
     """Whether a GPU has room for the KV cache and the gradients at once, so that neither is freed in each step."""
     keeps_layers_gathered: bool = False
     """On the DTensor backend: whether there is room to gather each layer, and reduce its gradient, once in a step."""
+    samplers: Samplers | None = None
+    """None if the workers of `layout` do their own sampling."""
+    other_workers: int = 0
+    """The job's workers that are not in `layout`."""
+    peers: int = 1
+    """In a sampler's plan: how many samplers share the sampling."""
+
+    @property
+    def samples(self) -> bool:
+        """Whether the workers of `layout` sample."""
+        return bool(self.settings.rollout) and not self.samplers
+
+    @property
+    def is_sampler(self) -> bool:
+        """Whether this is the plan of a sampler that runs apart."""
+        return self.settings.samples_apart and not self.trains
 
     @property
     def traced(self) -> TracedModel | None:
@@ -107,8 +133,18 @@ class Plan:
         return self.layout.padded_vocab_size(self.model.vocab_size) // self.layout.tp
 
     @property
+    def total_workers(self) -> int:
+        return self.layout.world_size + self.other_workers
+
+    @property
     def workers_per_node(self) -> int:
-        return self.layout.world_size // self.settings.cluster.num_nodes
+        """Trainers and samplers together."""
+        return self.total_workers // self.settings.cluster.num_nodes
+
+    @property
+    def trainer_share(self) -> Share:
+        nodes = (self.samplers and self.samplers.share.first_node) or self.settings.cluster.num_nodes
+        return Share(nodes, self.layout.world_size // nodes)
 
     @property
     def longest_row_tokens(self) -> int:
@@ -159,9 +195,16 @@ class Plan:
 
     @property
     def concurrent_sequences(self) -> int:
-        """How many of a step's sequences one worker decodes at once."""
-        assert self.settings.rollout
-        return min(self.decode_rows, ceil_div(self.settings.rollout.samples_per_step, self.layout.replicas))
+        """How many sequences one worker decodes at once."""
+        return min(self.decode_rows, ceil_div(self.samples_under_way, self.layout.replicas * self.peers))
+
+    @property
+    def samples_under_way(self) -> int:
+        """The most that are being sampled at one time."""
+        rollout = self.settings.rollout
+        assert rollout
+        batches = 1 + rollout.lag.steps if rollout.lag and rollout.lag.in_flight else 1
+        return batches * rollout.samples_per_step
 
     @property
     def uses_graphs(self) -> bool:

@@ -1,12 +1,13 @@
 """Turns settings into a Plan, or into a list of all that is wrong with them. Needs no GPU, weights or Ray."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from nemo_rl_lite.data.checks import check_data
 from nemo_rl_lite.errors import ConfigIssue, SettingsError
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.preflight import backend_choice, env_rules, memory, model_rules, rules
+from nemo_rl_lite.preflight import backend_choice, env_rules, memory, model_rules, rules, samplers, split
 from nemo_rl_lite.preflight.hardware import find_hardware
 from nemo_rl_lite.preflight.host_checks import check_host
 from nemo_rl_lite.preflight.schema import as_typed, parse_settings
@@ -26,6 +27,8 @@ def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = T
         issues += [*check_data(settings), *env_rules.check_code(settings)]
     if model:
         issues += model_rules.check_model(settings, model)
+        if settings.samples_apart:
+            issues += samplers.check_model(settings, model)
     issues = [as_typed(issue, given) for issue in issues]
     # A malformed value was replaced by its default, of which no more need be said.
     malformed_keys = {issue.key for issue in malformed}
@@ -33,7 +36,8 @@ def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = T
     assert model and settings.policy.model_name
 
     policy = settings.policy
-    layout = rules.layout_of(settings, hardware.workers_per_node * settings.cluster.num_nodes)
+    trainer_share, sampler_share = split.shares(settings, hardware.workers_per_node)
+    layout = rules.layout_of(settings, trainer_share.workers)
     default_batch_size = settings.rollout.samples_per_step if settings.rollout else DEFAULT_BATCH_SIZE
     plan = Plan(
         settings=settings,
@@ -52,9 +56,15 @@ def make_plan(given: Mapping[str, Any], with_data: bool = True, trains: bool = T
         trains=trains,
         triton=hardware.triton,
         has_fla=hardware.has_fla,
+        other_workers=sampler_share.workers if sampler_share else 0,
     )
+    if sampler_share:
+        plan = replace(plan, samplers=samplers.plan_samplers(plan, sampler_share))
     plan = memory.with_sizes(plan)
-    _raise_if_any(list(model_rules.check_sizes(plan)))
+    issues = list(model_rules.check_sizes(plan))
+    if plan.samplers:
+        issues += samplers.check_fit(plan)
+    _raise_if_any(issues)
     return plan
 
 

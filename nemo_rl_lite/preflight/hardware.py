@@ -7,7 +7,6 @@ import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
-from math import gcd, lcm
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +14,7 @@ from nemo_rl_lite.add_transformer_engine.needs import python_header
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.errors import ConfigIssue, UserError
 from nemo_rl_lite.preflight.host_checks import allocated_nodes
-from nemo_rl_lite.preflight.rules import layout_of
+from nemo_rl_lite.preflight.split import check_split, min_workers_per_node
 
 GIB = 2**30
 ASSUMED_GPU_GIB = 79
@@ -43,8 +42,8 @@ def find_hardware(settings: Settings) -> tuple[Hardware, list[ConfigIssue]]:
     gpus, gpus_per_node = _find_gpus(settings)
     device: Literal["cpu", "cuda"] = "cuda" if cluster.device == "cuda" or gpus_per_node else "cpu"
     runs_elsewhere = bool(os.environ.get("RAY_ADDRESS")) or cluster.launcher == "slurm"
-    workers = cluster.gpus_per_node or gpus_per_node or _min_workers_per_node(settings)
-    issues = list(_check_world_size(settings, workers))
+    workers = cluster.gpus_per_node or gpus_per_node or min_workers_per_node(settings)
+    issues = list(check_split(settings, workers))
     if not runs_elsewhere and not settings.dry_run:
         issues += _check_local_run(settings, device, workers, len(gpus))
 
@@ -81,30 +80,6 @@ def _find_gpus(settings: Settings) -> tuple[dict[str, int], int]:
     if needs_count and shutil.which("sinfo"):
         return {}, _partition_gpus(cluster.slurm.partition)
     return {}, 0
-
-
-def _replica_size(settings: Settings) -> int:
-    layout = layout_of(settings)
-    return lcm(layout.tp * layout.cp, layout.ep) * layout.pp
-
-
-def _min_workers_per_node(settings: Settings) -> int:
-    replica_size = _replica_size(settings)
-    return replica_size // gcd(replica_size, settings.cluster.num_nodes)
-
-
-def _check_world_size(settings: Settings, workers: int) -> Iterator[ConfigIssue]:
-    nodes = settings.cluster.num_nodes
-    replica_size = _replica_size(settings)
-    if workers * nodes % replica_size == 0:
-        return
-    layout = layout_of(settings)
-    formula = "TP x CP" if layout.ep == 1 else "lcm(TP x CP, EP)"
-    if layout.pp > 1:
-        formula += " x PP"
-    rule = f"{workers * nodes} workers ({nodes} x {workers}) are not a multiple of {formula} = {replica_size}."
-    key = "cluster.gpus_per_node"
-    yield ConfigIssue(key, workers, rule, f"{key}={_min_workers_per_node(settings)}")
 
 
 def _check_local_run(settings: Settings, device: str, workers: int, gpus: int) -> Iterator[ConfigIssue]:

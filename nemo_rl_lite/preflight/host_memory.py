@@ -18,14 +18,24 @@ HEADROOM = 1.25
 def node_bytes(plan: Plan) -> dict[str, int]:
     """Returns a node's host memory by purpose, if all its workers are of the pipeline stage that needs most."""
     worst = max((stage.host() for stage in memory.stages_of(plan)), key=lambda parts: sum(parts.values()))
-    return {name: size * plan.workers_per_node for name, size in worst.items()}
+    return {name: size * plan.trainer_share.per_node for name, size in worst.items()}
+
+
+def node_peak_bytes(plan: Plan) -> int:
+    """Returns the sum of the peaks of a node's workers, on the node where that is most."""
+    trainers = plan.trainer_share.per_node * memory.peak_bytes(plan)
+    if not plan.samplers:
+        return trainers
+    share = plan.samplers.share
+    samplers = share.per_node * memory.peak_bytes(plan.samplers.plan)
+    return max(trainers, samplers) if share.first_node else trainers + samplers
 
 
 def bytes_to_request(plan: Plan) -> int:
     """Returns the memory to request for each node. A scheduler ends a job that takes more, so this errs high."""
     tensors = HEADROOM * sum(node_bytes(plan).values())
     if plan.device == "cpu":
-        tensors += plan.workers_per_node * memory.peak_bytes(plan) / memory.USABLE["cpu"]
+        tensors += node_peak_bytes(plan) / memory.USABLE["cpu"]
     return int(tensors) + plan.workers_per_node * WORKER_BYTES[plan.device] + DRIVER_BYTES[plan.device]
 
 
@@ -37,7 +47,7 @@ def check_this_machine(plan: Plan) -> None:
     parts = node_bytes(plan)
     needed = sum(parts.values())
     if plan.device == "cpu":
-        needed += plan.workers_per_node * memory.peak_bytes(plan)
+        needed += node_peak_bytes(plan)
     total = host_memory()
     if parts.get("offload", 0) > total:
         rule = f"It takes {parts['offload'] / GIB:.1f} GiB of host memory, and this machine has {total / GIB:.1f}."

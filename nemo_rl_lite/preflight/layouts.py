@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from nemo_rl_lite.planning.layout import Layout
+from nemo_rl_lite.planning.layout import Layout, Share, divisors
 from nemo_rl_lite.planning.plan import Plan
-from nemo_rl_lite.preflight import memory, model_rules
+from nemo_rl_lite.preflight import memory, model_rules, split
 from nemo_rl_lite.preflight.rules import MEGATRON, layout_of, padding_of
 
 NODES = "cluster.num_nodes"
@@ -45,10 +45,18 @@ def workers_after(plan: Plan, changes: Changes) -> int:
     return changes.get(NODES, plan.settings.cluster.num_nodes) * changes.get(PER_NODE, plan.workers_per_node)
 
 
+def _trainers_after(plan: Plan, changes: Changes) -> Share:
+    return split.shares(plan.settings.with_values(changes), changes.get(PER_NODE, plan.workers_per_node))[0]
+
+
 def _on_fewest_workers(plan: Plan, unset: Changes, max_bytes: float) -> Changes | None:
     clusters = [unset | cluster for cluster in _clusters(plan)]
+    if plan.samplers and plan.settings.at(split.SAMPLER_NODES) == plan.settings.cluster.num_nodes:
+        # They have a part of every node, and would otherwise have a part of only some.
+        clusters = [cluster | {split.SAMPLER_NODES: cluster[NODES]} for cluster in clusters]
     # Powers of two suit most models, so they show quickly whether anything fits, and where the search can end.
-    round_ones = (at for at, cluster in enumerate(clusters) if at == 0 or cluster[NODES].bit_count() == 1)
+    node_counts = (_trainers_after(plan, cluster).nodes for cluster in clusters)
+    round_ones = (at for at, nodes in enumerate(node_counts) if at == 0 or nodes.bit_count() == 1)
     last = next((at for at in round_ones if _simplest(plan, clusters[at], max_bytes)), None)
     if last is None:
         return None
@@ -85,7 +93,7 @@ class _Candidate:
 
 def _simplest(plan: Plan, cluster: Changes, max_bytes: float) -> Changes | None:
     """Returns the layout on this cluster that fits and splits least, and so trains fastest."""
-    if _min_state_bytes(plan) > max_bytes * workers_after(plan, cluster):
+    if _min_state_bytes(plan) > max_bytes * _trainers_after(plan, cluster).workers:
         return None
     key = plan.settings.policy.backend.recompute
     by_recompute = {recompute: _changed(plan, cluster | {key: recompute}) for recompute in (False, True)}
@@ -102,16 +110,16 @@ def _simplest(plan: Plan, cluster: Changes, max_bytes: float) -> Changes | None:
 
 def _candidates(plan: Plan, max_bytes: float) -> Iterator[_Candidate]:
     """`plan` has recompute on, and its settings give the cluster."""
-    cluster = plan.settings.cluster
-    assert cluster.gpus_per_node
-    workers = cluster.num_nodes * cluster.gpus_per_node
+    assert plan.settings.cluster.gpus_per_node
+    trainers, _ = split.shares(plan.settings, plan.settings.cluster.gpus_per_node)
+    workers = trainers.workers
     experts = plan.model.experts.count if plan.model.experts else 1
-    for tp, pp in product(_divisors(cluster.gpus_per_node), _divisors(workers)):  # TP stays within a node
+    for tp, pp in product(divisors(trainers.per_node), divisors(workers)):  # TP stays within a node
         if workers % (tp * pp) or pp > (1 if plan.traced else plan.model.layers):
             continue
         replicas = workers // (tp * pp)
-        eps = [ep for ep in _divisors(workers // pp) if experts % ep == 0]
-        cps = [cp for cp in _divisors(replicas) if cp == 1 or (plan.packs and plan.max_length // cp >= MIN_CP_TOKENS)]
+        eps = [ep for ep in divisors(workers // pp) if experts % ep == 0]
+        cps = [cp for cp in divisors(replicas) if cp == 1 or (plan.packs and plan.max_length // cp >= MIN_CP_TOKENS)]
         sp = tp > 1 and not plan.traced  # there, only a check on the workers shows whether a model takes it
         # Recompute and more EP always save memory. So does more CP, once there is any.
         leanest = (Layout(tp, cp, replicas // cp, sp, pp, eps[-1]) for cp in {1, cps[-1]})
@@ -125,7 +133,7 @@ def _fits(plan: Plan, changes: Changes, max_bytes: float) -> bool:
     """Whether the changed settings would pass the rules and the memory estimate."""
     changed = _changed(plan, changes)
     settings = changed.settings
-    layout = layout_of(settings, workers_after(plan, changes))
+    layout = layout_of(settings, _trainers_after(plan, changes).workers)
     divisor = settings.policy.make_sequence_length_divisible_by
     if (divisor and divisor % layout.least_divisor) or any(model_rules.check_model(settings, plan.model)):
         return False
@@ -150,7 +158,7 @@ def _may_fit(plan: Plan, max_bytes: float) -> bool:
     for stage in memory.stages_of(plan):
         if stage.state() > max_bytes or (plan.trains and sum(stage.training().values()) > max_bytes):
             return False
-        if plan.settings.rollout and sum(stage.sampling().values()) > max_bytes:
+        if plan.samples and sum(stage.sampling().values()) > max_bytes:
             return False
     return True
 
@@ -177,7 +185,3 @@ def _as_changes(plan: Plan, layout: Layout) -> Changes:
 
 def _changed(plan: Plan, changes: Changes) -> Plan:
     return replace(plan, settings=plan.settings.with_values(changes))
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

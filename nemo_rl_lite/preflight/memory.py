@@ -39,7 +39,7 @@ def training_bytes(plan: Plan) -> dict[str, int]:
 
 
 def sampling_bytes(plan: Plan) -> dict[str, int]:
-    return max((stage.sampling() for stage in stages_of(plan)), key=_sum) if plan.settings.rollout else {}
+    return max((stage.sampling() for stage in stages_of(plan)), key=_sum) if plan.samples else {}
 
 
 def peak_bytes(plan: Plan) -> int:
@@ -50,6 +50,10 @@ def usable_bytes(plan: Plan) -> float:
     return USABLE[plan.device] * plan.device_memory
 
 
+def room_bytes(plan: Plan) -> int:
+    return plan.device_memory - RESERVED[plan.device]
+
+
 def least_cache_tokens(plan: Plan) -> int:
     return (plan.page_table_width + 1) * PAGE_TOKENS
 
@@ -58,7 +62,7 @@ def with_sizes(plan: Plan) -> Plan:
     """Chooses the sizes of the microbatch, the KV cache and the state cache where the user has not."""
     plan = replace(plan, keeps_cache=False, keeps_layers_gathered=False)
     plan = replace(plan, microbatch_tokens=_microbatch_tokens(plan))
-    if plan.settings.rollout:
+    if plan.samples:
         plan = _with_caches(plan)
     gathered = replace(plan, keeps_layers_gathered=True)
     if plan.traced and not plan.offloads and peak_bytes(gathered) <= usable_bytes(plan):
@@ -124,7 +128,7 @@ def _room(stage: Stage | FsdpWorker) -> int:
 def check_fit(plan: Plan) -> Iterator[ConfigIssue]:
     phase = max(("training", "sampling"), key=lambda phase: _total(plan, phase))
     needed = _total(plan, phase)
-    room = plan.device_memory - RESERVED[plan.device]
+    room = room_bytes(plan)
     if needed <= room:
         return
     from nemo_rl_lite.preflight import layouts
@@ -137,27 +141,29 @@ def check_fit(plan: Plan) -> Iterator[ConfigIssue]:
         yield ConfigIssue(key, plan.max_length, rule, "a lower value, a smaller model, or devices with more memory")
         return
     workers = layouts.workers_after(plan, changes)
-    if workers > plan.layout.world_size:
+    if workers > plan.total_workers:
         kind = "GPUs" if plan.device == "cuda" else "workers"
-        rule += f" No layout fits on {plan.layout.world_size}: it takes at least {workers} {kind}."
+        rule += f" No layout fits on {plan.total_workers}: it takes at least {workers} {kind}."
     key = next(iter(changes))
-    yield ConfigIssue(key, plan.settings.at(key), rule, _as_overrides(changes))
+    yield ConfigIssue(key, plan.settings.at(key), rule, as_overrides(changes))
 
 
 def what_to_lower(plan: Plan, phase: str) -> tuple[str, object]:
     """For a worker that has run out of memory: a setting that would save much of it, and a value for it."""
     from nemo_rl_lite.preflight import layouts
 
-    is_state_too_large = any(stage.state() > usable_bytes(plan) for stage in stages_of(plan))
+    is_state_too_large = not plan.is_sampler and any(stage.state() > usable_bytes(plan) for stage in stages_of(plan))
     changes = layouts.find_fitting_changes(plan, usable_bytes(plan)) if is_state_too_large else None
     if changes:
-        key, _, value_and_others = _as_overrides(changes).partition("=")
+        key, _, value_and_others = as_overrides(changes).partition("=")
         return key, value_and_others
     parts = sampling_bytes(plan)
     if phase == "sampling" and plan.state_slots > LEAST_STATES and parts["states"] > parts["KV cache"]:
         return "policy.generation.recurrent_states", max(LEAST_STATES, plan.state_slots // 2)
     if phase == "sampling" and plan.kv_cache_tokens > least_cache_tokens(plan):
         return "policy.generation.kv_cache_tokens", max(least_cache_tokens(plan), plan.kv_cache_tokens // 2)
+    if plan.is_sampler:
+        return "policy.generation.tensor_parallel_size", 2 * plan.layout.tp
     if plan.microbatch_tokens > plan.longest_row_tokens:
         return "policy.sequence_packing.train_mb_tokens", max(plan.longest_row_tokens, plan.microbatch_tokens // 2)
     backend = plan.settings.policy.backend
@@ -167,7 +173,7 @@ def what_to_lower(plan: Plan, phase: str) -> tuple[str, object]:
     return "policy.max_total_sequence_length", f"{plan.max_length // 2}{more_ranks}"
 
 
-def _as_overrides(changes: dict[str, Any]) -> str:
+def as_overrides(changes: dict[str, Any]) -> str:
     return " ".join(f"{key}={json.dumps(value)}" for key, value in changes.items())
 
 

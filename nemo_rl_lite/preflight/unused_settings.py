@@ -6,7 +6,7 @@ from dataclasses import astuple
 from nemo_rl_lite.algorithms import ALGORITHMS
 from nemo_rl_lite.config.aliases import MEGATRON_KEYS
 from nemo_rl_lite.config.policy import DTENSOR_BACKEND, MEGATRON_BACKEND
-from nemo_rl_lite.config.settings import Settings, is_under, leaves
+from nemo_rl_lite.config.settings import SAMPLER_KEYS, Settings, is_under, leaves
 from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.rewards.reward import JUDGE
 
@@ -20,6 +20,7 @@ def check_unused(settings: Settings) -> Iterator[ConfigIssue]:
     unused = [
         *_by_algorithm(settings),
         *_in_env(settings),
+        *_of_samplers_apart(settings),
         *_without_validation(settings),
         *_of_the_other_backend(settings),
         *_in_training(settings),
@@ -67,6 +68,17 @@ def _in_env(settings: Settings) -> Unused:
             yield f"{settings.algorithm}.max_rollout_turns", "no env.tools and no env.environment"
     if JUDGE not in env.rewards:
         yield "env.judge", "no judge in env.rewards"
+
+
+def _of_samplers_apart(settings: Settings) -> Unused:
+    if not settings.samples_apart:
+        for key in SAMPLER_KEYS:
+            yield key, "colocated.enabled=true, under which the trainers sample in their own layout"
+        return
+    yield "policy.generation.balance_replicas", "samplers apart, which always take more as they become free"
+    if settings.policy.dtensor_cfg.enabled:
+        for key in ("pipeline_parallel_size", "expert_parallel_size"):
+            yield f"policy.generation.{key}", "the DTensor backend, which this run takes"
 
 
 def _without_validation(settings: Settings) -> Unused:

@@ -35,7 +35,9 @@ class Completions(dict[int, Completion]):
     def __reduce__(self) -> tuple[Any, ...]:
         if not self:
             return Completions, ()
-        rest = [(seed, len(one.tokens), one.stopped, one.routes, one.routing) for seed, one in self.items()]
+        rest = [
+            (seed, len(one.tokens), one.stopped, one.routes, one.routing, one.versions) for seed, one in self.items()
+        ]
         tokens = np.concatenate([completion.tokens for completion in self.values()])
         logprobs = np.concatenate([completion.logprobs for completion in self.values()])
         return _split_completions, (tokens, logprobs, rest)
@@ -44,9 +46,9 @@ class Completions(dict[int, Completion]):
 def _split_completions(tokens: np.ndarray, logprobs: np.ndarray, rest: Sequence[tuple[Any, ...]]) -> Completions:
     completions = Completions()
     start = 0
-    for seed, length, stopped, routes, routing in rest:
+    for seed, length, *others in rest:
         span = slice(start, start + length)
-        completions[seed] = Completion(tokens[span], logprobs[span], stopped, routes, routing)
+        completions[seed] = Completion(tokens[span], logprobs[span], *others)
         start += length
     return completions
 
@@ -107,6 +109,31 @@ class TrainCalls(Protocol):
     def start_profile(self) -> None: ...
 
     def stop_profile(self, file: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """How the trainers' and the samplers' ranks form the group in which weights travel. The trainers come first."""
+
+    address: str
+    """An init method of `torch.distributed`. A rank keeps its group for as long as it is given the same meeting."""
+    size: int
+    first_rank: int = 0
+    """The place of the first of the called ranks."""
+
+
+class WeightCalls(Protocol):
+    """The calls of a weight update, which all ranks of the meeting make together.
+
+    Each returns None, or why it gave a peer up. The rank is then still sound, but the meeting is over.
+    """
+
+    def send_weights(self, meeting: Meeting) -> str | None: ...
+
+    def receive_weights(self, meeting: Meeting, version: int) -> str | None:
+        """Unfinished requests go on under the new weights, with the keys and values that they have cached."""
+
+    def ping(self) -> None: ...
 
 
 @dataclass(frozen=True)

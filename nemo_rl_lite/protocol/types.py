@@ -117,6 +117,8 @@ class Completion:
     """With experts, a hash of those that the sampler chose for each token, for `Sample.values["sampler_routes"]`."""
     routing: Routing | None = None
     """With `policy.router_replay.enabled`: of the prompt, the history and these tokens, for `Sample.routing`."""
+    versions: Sequence[int] = ()
+    """With samplers apart: for each token, how many of the run's steps the weights that sampled it had behind them."""
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from nemo_rl_lite.protocol.interfaces import GenerationCalls
 from nemo_rl_lite.protocol.losses import Loss
@@ -13,11 +14,22 @@ from nemo_rl_lite.protocol.types import Sample, SamplingParams
 type Microbatches = Sequence[Sequence[Sample]]
 
 
+class WeightPiece(NamedTuple):
+    """A view of a rank's weights that is one box of a whole tensor."""
+
+    name: str
+    offset: tuple[int, ...]
+    tensor: Tensor
+
+
 class GenerationBackend(GenerationCalls, Protocol):
     """One rank's part of a sampler."""
 
+    version: int | None
+    """That of the weights, which each new token gets. None on the trainer's own weights."""
+
     def release(self) -> None:
-        """Drops the KV cache. It must be called before the weights change."""
+        """Drops the KV cache. It must be called before the trainer changes the weights."""
 
 
 class TrainBackend(Protocol):
@@ -41,6 +53,9 @@ class TrainBackend(Protocol):
 
     def optimizer_step(self, learning_rate: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""
+
+    def trained_pieces(self) -> list[WeightPiece]:
+        """Returns this rank's part of all that training changes, always in the same order. It may be written to."""
 
     def export_weights(self, folder: Path, base_model: str) -> None: ...
 

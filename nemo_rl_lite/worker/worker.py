@@ -1,4 +1,4 @@
-"""One rank: a plain class, which knows nothing of Ray. Sampling and training take turns in its memory."""
+"""One rank: a plain class, which knows nothing of Ray. It trains, or samples, or does both in turn."""
 
 import resource
 import time
@@ -12,13 +12,22 @@ import torch.distributed as dist
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.batch import Shard
-from nemo_rl_lite.protocol.interfaces import NEVER, Completions, GenerationCalls, Pause, TrainCalls
+from nemo_rl_lite.protocol.interfaces import (
+    NEVER,
+    Completions,
+    GenerationCalls,
+    Meeting,
+    Pause,
+    TrainCalls,
+    WeightCalls,
+)
 from nemo_rl_lite.protocol.losses import Loss
 from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, StopCriteria, Update
 from nemo_rl_lite.storage import checksums
 from nemo_rl_lite.storage.atomic_files import naming
 from nemo_rl_lite.worker.backends import GenerationBackend, TrainBackend
 from nemo_rl_lite.worker.ops.peak import peak_flops
+from nemo_rl_lite.worker.transfer.weight_transfer import WeightTransfer
 
 
 def backend_class(plan: Plan) -> Callable[[Plan, int, str, Path], TrainBackend]:
@@ -32,7 +41,7 @@ def backend_class(plan: Plan) -> Callable[[Plan, int, str, Path], TrainBackend]:
     return MegatronBackend
 
 
-class Worker(GenerationCalls, TrainCalls):
+class Worker(GenerationCalls, TrainCalls, WeightCalls):
     """Answers the driver's calls with a training backend and a generation backend."""
 
     def __init__(self, plan: Plan, rank: int, rendezvous: str, model_folder: Path) -> None:
@@ -40,6 +49,7 @@ class Worker(GenerationCalls, TrainCalls):
         self.rank = rank
         self.backend: TrainBackend = backend_class(plan)(plan, rank, rendezvous, model_folder)
         self.sampler: GenerationBackend = self.backend.build_sampler()
+        self._transfer = WeightTransfer(plan, rank)
         self._is_sampling = False
         self._stored_logprobs: dict[str, dict[int, np.ndarray]] = {}
         """By name, and then by the shard's key. Only ranks that hold the head have any."""
@@ -53,6 +63,8 @@ class Worker(GenerationCalls, TrainCalls):
         pause: Pause = NEVER,
         ended: Sequence[int] = (),
     ) -> dict[int, Completion]:
+        if self.plan.is_sampler and self.sampler.version is None:
+            raise RunError("This sampler does not hold one whole version of the trainers' weights.")
         if not self._is_sampling:  # once only: it is a collective, and later calls do not go to all replicas alike
             self.backend.prepare_for_sampling()
             self._is_sampling = True
@@ -88,6 +100,20 @@ class Worker(GenerationCalls, TrainCalls):
         if self.plan.device == "cuda":
             torch.cuda.synchronize()
         return Update(sums, grad_norm, time.perf_counter() - started, self._peak_memory(), expert_imbalance)
+
+    def send_weights(self, meeting: Meeting) -> str | None:
+        return self._transfer.run(meeting, self.backend.trained_pieces())
+
+    def receive_weights(self, meeting: Meeting, version: int) -> str | None:
+        self.sampler.version = None
+        failure = self._transfer.run(meeting, self.backend.trained_pieces())
+        if not failure:
+            self.backend.prepare_for_sampling()
+            self.sampler.version = version
+        return failure
+
+    def ping(self) -> None:
+        pass
 
     def export_weights(self, folder: Path, base_model: str) -> None:
         self._end_sampling()

@@ -16,6 +16,8 @@ from nemo_rl_lite.rewards.reward import ENVIRONMENTS
 from nemo_rl_lite.rewards.text import text_of
 
 MAX_UNSEEN_CHARACTERS = 1000
+VERSIONS = "sampler_versions"
+"""With samplers apart, the value that has each token's `Completion.versions`."""
 
 
 class Ending(StrEnum):
@@ -151,6 +153,8 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
     values = {"sampler_logprobs": np.zeros(len(tokens), np.float32)}
     if episodes[0].turns[0].routes:
         values["sampler_routes"] = np.zeros(len(tokens), np.float32)
+    if episodes[0].turns[0].versions:
+        values[VERSIONS] = np.zeros(len(tokens), np.float32)
     for episode, start in zip(episodes, starts.tolist(), strict=True):
         for turn, turn_start in zip(episode.turns, episode.turn_starts, strict=True):
             span = slice(start + turn_start, start + turn_start + len(turn.tokens))
@@ -158,6 +162,8 @@ def to_batch(episodes: Sequence[Episode]) -> Batch:
             values["sampler_logprobs"][span] = turn.logprobs
             if turn.routes:
                 values["sampler_routes"][span] = turn.routes
+            if turn.versions:
+                values[VERSIONS][span] = turn.versions
     numbers: dict[int, int] = {}  # the episodes' own depend on the order in which their environments answered
     return Batch(
         tokens=tokens,

@@ -9,11 +9,11 @@ import numpy as np
 
 from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.driver.policy import Policy
+from nemo_rl_lite.driver.rollout.colocated_turns import ColocatedTurns
 from nemo_rl_lite.driver.rollout.episode import Episode, Transcript, to_batch
 from nemo_rl_lite.driver.rollout.group_player import GroupPlayer
 from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
-from nemo_rl_lite.driver.rollout.scores import ScoreKeeper, Scores
-from nemo_rl_lite.driver.rollout.turn_sampler import TurnSampler
+from nemo_rl_lite.driver.rollout.scores import ScoredGroup, ScoreKeeper, Scores
 from nemo_rl_lite.driver.step_metrics import StepMetrics
 from nemo_rl_lite.driver.tracking.console import warn
 from nemo_rl_lite.environments.definition import definitions_of
@@ -76,26 +76,36 @@ class RolloutRunner:
         split: str = "train",
     ) -> Rollouts:
         """`seed_key` and the run's seed decide the samples. `progress` goes to the rewards' `trainer_state`."""
-        plan = self.policy.plan
-        metrics = metrics or StepMetrics(plan.model)
-        seeds = np.random.default_rng([plan.settings.seed, *seed_key]).integers(2**63, size=(len(prompts), group_size))
-        groups = [
+        metrics = metrics or StepMetrics(self.policy.plan.model)
+        groups = self._episodes(prompts, group_size, seed_key)
+        started = time.perf_counter()
+        turns = ColocatedTurns(self.policy, self._groups.reader, self._pool, is_interactive=self._has_turns)
+        scored = turns.serve(self._groups.play(groups, turns, self._trainer_state(progress)))
+        rollouts = self._rollouts(groups, scored, split)
+        self._add_times(metrics, started, turns.sampling_seconds)
+        metrics.count_forward(rollouts.batch)
+        return rollouts
+
+    def close(self) -> None:
+        """Ends any batch that is under way. Here none outlives `run`."""
+
+    def _episodes(self, prompts: Sequence[Prompt], group_size: int, seed_key: Sequence[int]) -> list[list[Episode]]:
+        generator = np.random.default_rng([self.policy.plan.settings.seed, *seed_key])
+        seeds = generator.integers(2**63, size=(len(prompts), group_size))
+        return [
             [Episode(prompt, group, seed) for seed in seeds[group].tolist()] for group, prompt in enumerate(prompts)
         ]
-        state = TrainerState(**progress, max_completion_length=self.max_completion_length)
 
-        started = time.perf_counter()
-        reader = self._groups.reader
-        sampler = TurnSampler(self.policy, reader, self._pool, is_interactive=self._has_turns)
-        scored = sampler.serve(self._groups.play(groups, sampler, state))
+    def _trainer_state(self, progress: dict[str, float]) -> TrainerState:
+        return TrainerState(**progress, max_completion_length=self.max_completion_length)
+
+    def _rollouts(self, groups: list[list[Episode]], scored: list[ScoredGroup], split: str) -> Rollouts:
         scores = self._score_keeper.add_up(scored, split)
-        self._add_times(metrics, started, sampler.sampling_seconds)
-
         batch = to_batch([episode for group in groups for episode in group])
-        metrics.count_forward(batch)
         transcripts = [group.transcripts for group in scored]
         names_environments = self._pool.config.names_environments
-        return Rollouts(batch, transcripts, scores, self._has_tools, self._has_turns, names_environments, reader.tools)
+        schemas = self._groups.reader.tools
+        return Rollouts(batch, transcripts, scores, self._has_tools, self._has_turns, names_environments, schemas)
 
     def _add_times(self, metrics: StepMetrics, started: float, sampling_seconds: float) -> None:
         """The phases overlap, so tools and rewards get only the time that the replicas spent waiting for them."""

@@ -1,6 +1,7 @@
 """The rollouts of a training run, as an algorithm gets them."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -36,12 +37,10 @@ class RolloutSource:
     def sample(self, step: int, metrics: StepMetrics) -> Rollouts:
         """Samples and scores a group for each prompt of the next batch."""
         loader = self._loader
-        progress = self._progress(step - 1)
+        progress = self._progress(step - 1, loader.taken)
         prompts = [self._data.train.prompt(row) for row in loader.next_batch()]
         rollouts = self._runner.run(prompts, self._group_size, [TRAINING_STREAM, loader.taken], progress, metrics)
-        self._reward_monitor.check(rollouts.scores, loader.taken, loader.ends_with(step))
-        if step == 1 and self._max_turns == 1:
-            _warn_of_single_turns(rollouts)
+        self._check(rollouts, step, loader.taken, loader.ends_with(step))
         return rollouts
 
     def log(
@@ -58,13 +57,31 @@ class RolloutSource:
         validation = self._data.validation
         assert validation
         prompts = [validation.prompt(row) for row in rows]
-        rollouts = self._runner.run(prompts, 1, [VALIDATION_STREAM], self._progress(step), split="validation")
+        progress = self._progress(step, self._loader.taken)
+        rollouts = self._runner.run(prompts, 1, [VALIDATION_STREAM], progress, split="validation")
         metrics.values |= rollout_metrics([rollouts], "val", validation.is_mix)
         metrics.samples += sample_lines(rollouts, self._logged_samples, "validation")
 
-    def _progress(self, steps_done: int) -> dict[str, float]:
+    def prepare_to_save(self) -> None:
+        """Waits for all that `save` should write."""
+
+    def save(self, checkpoint: Path, batches_taken: int) -> None:
+        """Adds the batches that were sampled ahead and cannot be sampled again. Here there are none."""
+
+    def load(self, checkpoint: Path, batches_taken: int) -> None:
+        """Takes up what `save` wrote."""
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _check(self, rollouts: Rollouts, step: int, number: int, is_last: bool) -> None:
+        self._reward_monitor.check(rollouts.scores, number, is_last)
+        if step == 1 and self._max_turns == 1:
+            _warn_of_single_turns(rollouts)
+
+    def _progress(self, steps_done: int, batches_taken: int) -> dict[str, float]:
         loader = self._loader
-        return {"global_step": steps_done, "max_steps": loader.steps, "epoch": loader.taken / loader.per_epoch}
+        return {"global_step": steps_done, "max_steps": loader.steps, "epoch": batches_taken / loader.per_epoch}
 
 
 def _warn_of_single_turns(rollouts: Rollouts) -> None:

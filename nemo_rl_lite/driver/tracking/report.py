@@ -32,8 +32,8 @@ LEADING_CHARTS_WITH_REWARDS = (
 """GRPO's loss stays near 0, and says nothing of progress."""
 SIGNATURE = b"""<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 """The line by which we know a report as one of ours."""
-PHASES = ("sampling", "tools", "rewards", "logprobs", "training", "optimizer", "overhead")
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
+PHASES = ("sampling", "tools", "rewards", "logprobs", "training", "optimizer", "overhead", "weight_update")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777", "#332288")
 ENDINGS = {
     "done": "The episode came to its end.",
     "out_of_turns": "The episode ran out of turns.",

@@ -30,6 +30,7 @@ LABEL_WIDTH = 9
 def plan_facts(plan: Plan, data: PreparedData) -> dict[str, Any]:
     """Returns the content of `plan.json`."""
     layout = plan.layout
+    sampling_plan = plan.samplers.plan if plan.samplers else plan
     loader = DataLoader(plan, len(data.train))
     return {
         "parameters": plan.model.parameters,
@@ -61,7 +62,8 @@ def plan_facts(plan: Plan, data: PreparedData) -> dict[str, Any]:
         "rebuilt_tokenizer": plan.settings.policy.tokenizer.rebuild,
         "tokenizer_notes": [note.text for note in data.tokenizer.notes if not note.is_warning],
         "padding_share": _padding_share(plan, data),
-        "memory_bytes": {"training": training_bytes(plan), "sampling": sampling_bytes(plan)},
+        "memory_bytes": {"training": training_bytes(plan), "sampling": sampling_bytes(sampling_plan)},
+        "samplers": _sampler_facts(plan),
         "host_memory_bytes": node_bytes(plan),
     }
 
@@ -73,6 +75,7 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
         "Model": f"{plan.model_name}: {millions:,.0f}M parameters in {plan.precision}, {_kernels(plan)}",
         "Backend": ("\n" + " " * LABEL_WIDTH).join(facts["backend_notes"]),
         "Layout": f"{plan.layout.world_size} x {plan.device} = {plan.layout}",
+        **({"Samplers": _describe_samplers(plan)} if plan.samplers else {}),
         "Data": _describe_data(plan, facts),
         "Steps": _describe_steps(plan, facts),
         "Padding": _describe_padding(plan, facts),
@@ -113,6 +116,36 @@ def first_row(plan: Plan, data: PreparedData) -> Text:
         else:
             shown.append(text)
     return shown
+
+
+def _sampler_facts(plan: Plan) -> dict[str, int] | None:
+    if not plan.samplers:
+        return None
+    sampler = plan.samplers.plan
+    return {
+        "count": plan.samplers.count,
+        "num_nodes": plan.samplers.share.nodes,
+        "gpus_per_node": plan.samplers.share.per_node,
+        "tensor_parallel_size": sampler.layout.tp,
+        "pipeline_parallel_size": sampler.layout.pp,
+        "expert_parallel_size": sampler.layout.ep,
+        "kv_cache_tokens": sampler.kv_cache_tokens,
+        "recurrent_states": sampler.state_slots,
+    }
+
+
+def _describe_samplers(plan: Plan) -> str:
+    assert plan.samplers and plan.settings.rollout
+    samplers = plan.samplers
+    lag = plan.settings.rollout.lag
+    if not lag or not lag.steps:
+        mode = "no lag"
+    elif lag.in_flight:
+        mode = f"a lag of up to {lag.steps}, with weight updates in flight"
+    else:
+        mode = f"a fixed lag of {lag.steps}"
+    where = f"{samplers.share.workers} x {plan.device} more, on {samplers.share.nodes} node(s)"
+    return f"{where} = {samplers.count} x ({samplers.plan.layout}); {mode}"
 
 
 def _backend_notes(plan: Plan) -> Iterator[str]:

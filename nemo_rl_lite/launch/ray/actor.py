@@ -7,6 +7,7 @@ import socket
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,31 @@ UNUSED_BY_WORKERS = ("wandb", "tensorboard", "sklearn")
 """Megatron and transformers import these if they can, which takes over a second."""
 
 
+@dataclass(frozen=True)
+class Role:
+    """How messages and log files name a world's ranks."""
+
+    title: str
+    log_name: str
+
+    def log_file(self, folder: Path, rank: int) -> Path:
+        return folder / f"{self.log_name}_{rank}.log"
+
+
+TRAINER = Role("Worker", "worker")
+
+
 class Actor:
     """The process of one rank. The driver calls `start`, then `build`, and then `call` any number of times."""
 
     worker: Any = None
 
-    def start(self, plan: Plan, rank: int, heartbeat_key: str, log_folder: Path) -> None:
+    def start(self, plan: Plan, rank: int, heartbeat_key: str, log_folder: Path, role: Role) -> None:
         """Does all that needs neither the other ranks nor the model's weights."""
         self.plan = plan
         self.rank = rank
-        _redirect_output(log_folder / f"worker_{rank}.log")
+        self.title = f"{role.title} {rank}"
+        _redirect_output(role.log_file(log_folder, rank))
         heartbeat.HeartbeatThread(heartbeat_key, heartbeat.interval_seconds(plan), self._saving_progress).start()
         if plan.device == "cpu":
             os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's small compiled helpers would need a C++ compiler
@@ -85,8 +101,8 @@ class Actor:
         except Exception as error:
             if _is_out_of_memory(error):
                 key, value = what_to_lower(self.plan, "sampling" if task == "sample" else "training")
-                raise RunError(f"Worker {self.rank} ran out of memory in {task}. Try {key}={value}.\n{error}") from None
-            raise WorkerError(f"Worker {self.rank} failed in {task}:\n{traceback.format_exc()}") from None
+                raise RunError(f"{self.title} ran out of memory in {task}. Try {key}={value}.\n{error}") from None
+            raise WorkerError(f"{self.title} failed in {task}:\n{traceback.format_exc()}") from None
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -11,6 +11,7 @@ import ray
 from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.errors import RunError, UserError, WorkerError, WorkerLost
 from nemo_rl_lite.launch.ray import heartbeat
+from nemo_rl_lite.launch.ray.actor import TRAINER, Role
 from nemo_rl_lite.launch.ray.hosts import hosts_on
 from nemo_rl_lite.launch.ray.packed_calls import pack
 from nemo_rl_lite.planning.plan import Plan
@@ -29,12 +30,13 @@ PEER_LOST_MESSAGES = ("gloo/transport", "DistBackendError", "DistNetworkError", 
 class ActorGroup(WorkerGroup):
     """A `WorkerGroup` of running actors, one for each rank."""
 
-    def __init__(self, plan: Plan, actors: Sequence[Any], name: str, log_folder: Path) -> None:
+    def __init__(self, plan: Plan, actors: Sequence[Any], name: str, log_folder: Path, role: Role = TRAINER) -> None:
         super().__init__(len(actors))
         self.plan = plan
         self.actors = actors
         self.name = name
         self.log_folder = log_folder
+        self.role = role
         self.nodes: Sequence[str] = ()
         """Ray's ids of the nodes that the actors are on."""
         self._heartbeat_seconds = heartbeat.interval_seconds(plan)
@@ -118,10 +120,10 @@ class ActorGroup(WorkerGroup):
         if isinstance(cause, UserError | RunError):
             return cause
         if isinstance(error, ray.exceptions.RayTaskError):
-            return WorkerError(f"Worker {rank} failed:\n{error}")
-        key, value = what_to_lower(self.plan, "training")
+            return WorkerError(f"{self.role.title} {rank} failed:\n{error}")
+        key, value = what_to_lower(self.plan, "training" if self.plan.trains else "sampling")
         return WorkerLost(
-            f"Worker {rank} died. Its output is in {self.log_folder / f'worker_{rank}.log'}. "
+            f"{self.role.title} {rank} died. Its output is in {self.role.log_file(self.log_folder, rank)}. "
             f"If the machine ran out of memory, try {key}={value}."
         )
 
@@ -132,12 +134,12 @@ class ActorGroup(WorkerGroup):
         after = {rank: self._heartbeat(rank) for rank in ranks}
         silent = [rank for rank in ranks if after[rank].beats == before[rank].beats]
         if silent:
-            suspect = f"Worker {silent[0]} does not answer."
+            suspect = f"{self.role.title} {silent[0]} does not answer."
         else:
             # Those that wait in a collective are waiting for one that does not.
             outside_collectives = [rank for rank in ranks if "distributed" not in after[rank].stack]
             rank = (outside_collectives or ranks)[0]
-            suspect = f"Worker {rank} is at:\n{after[rank].stack}"
+            suspect = f"{self.role.title} {rank} is at:\n{after[rank].stack}"
         limit = self.plan.settings.cluster.hang_timeout_seconds
         return WorkerLost(f"No worker has moved for cluster.hang_timeout_seconds={limit:g}. {suspect}")
 

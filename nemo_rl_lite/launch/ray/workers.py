@@ -1,68 +1,86 @@
-"""Places one Ray actor for each rank, and builds a worker in each."""
+"""Reserves a run's part of the cluster, and places the trainers and any samplers in it."""
 
-import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
 import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from nemo_rl_lite.driver.samplers.launcher import SamplerLauncher
 from nemo_rl_lite.errors import RunError
-from nemo_rl_lite.launch.ray import compat
-from nemo_rl_lite.launch.ray.actor import Actor
+from nemo_rl_lite.launch.ray.actor import TRAINER, Role
+from nemo_rl_lite.launch.ray.actors import Actors
 from nemo_rl_lite.launch.ray.calls import ActorGroup
 from nemo_rl_lite.launch.ray.cluster import RayCluster
 from nemo_rl_lite.planning.plan import Plan
 
 
-class RayWorkers:
+class RayWorkers(SamplerLauncher):
     """The actors of one attempt at a run, with the resources that they hold."""
 
     def __init__(self, plan: Plan, cluster: RayCluster, log_folder: Path, say: Callable[[str], None]) -> None:
         """Returns while the actors still import."""
         self.plan = plan
         self.cluster = cluster
+        self._log_folder = log_folder
         per_node = plan.workers_per_node
         nodes = plan.settings.cluster.num_nodes
         on_gpu = plan.device == "cuda"
         bundle = {"CPU": per_node, "GPU": per_node} if on_gpu else {"CPU": per_node}
-        # Ranks count through TP and CP first, so those groups stay within a node where they fit.
         self.placement = placement_group([bundle] * nodes, "STRICT_SPREAD")
         self._wait_for_room(f"{nodes} node(s) with {per_node} free {'GPU' if on_gpu else 'CPU'}(s) each", say)
         log_folder.mkdir(exist_ok=True)
-        actor_class = ray.remote(num_cpus=1, num_gpus=1 if on_gpu else 0)(Actor)
-        actors = []
-        for rank in range(plan.layout.world_size):
-            strategy = PlacementGroupSchedulingStrategy(self.placement, rank // per_node)
-            actors.append(actor_class.options(scheduling_strategy=strategy).remote())
-        self.group = ActorGroup(plan, actors, secrets.token_hex(4), log_folder)
-        self.group.nodes = list(placement_group_table(self.placement)["bundles_to_node_id"].values())
-        self._starting = [
-            actor.start.remote(plan, rank, self.group.heartbeat_key(rank), log_folder)
-            for rank, actor in enumerate(actors)
-        ]
+        # Ranks count through TP and CP first, so those groups stay within a node where they fit.
+        trainer_nodes = [plan.trainer_share.node_of(rank) for rank in range(plan.layout.world_size)]
+        self._trainers = Actors(plan, cluster, self.placement, trainer_nodes, log_folder, TRAINER)
+        self._samplers = {
+            index: self._new_sampler(index) for index in range(plan.samplers.count if plan.samplers else 0)
+        }
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for rank, actor in enumerate(self.group.actors):
-            ray.kill(actor)
-            compat.kv_delete(self.group.heartbeat_key(rank))
+        for actors in (self._trainers, *self._samplers.values()):
+            actors.kill()
         remove_placement_group(self.placement)
 
     def build(self, model_folder: Path) -> ActorGroup:
-        """Returns once every worker holds its shard of the model."""
-        group = self.group
-        group.results_of(self._starting)
-        if self.cluster.scratch and self.plan.settings.cluster.num_nodes == 1:
-            rendezvous = f"file://{self.cluster.scratch}/{group.name}"  # opens no port
-        else:
-            [rendezvous] = group.results_of([group.actors[0].free_address.remote()])
-        group.results_of([actor.build.remote(rendezvous, model_folder) for actor in group.actors])
+        """Returns the trainers once they hold the model. The samplers load it meanwhile."""
+        self._model_folder = model_folder
+        for actors in (self._trainers, *self._samplers.values()):
+            actors.start_building(model_folder)
+        self._trainers.wait_until_built()
+        group = self._trainers.group
+        group.nodes = list(placement_group_table(self.placement)["bundles_to_node_id"].values())
+        group.sampler_launcher = self
         return group
+
+    def start(self, index: int) -> ActorGroup:
+        if index not in self._samplers:
+            self._samplers[index] = self._new_sampler(index)
+            self._samplers[index].start_building(self._model_folder)
+        return self._samplers[index].group
+
+    def wait_until_built(self, index: int) -> None:
+        self._samplers[index].wait_until_built()
+
+    def kill(self, index: int) -> None:
+        if index in self._samplers:
+            self._samplers.pop(index).kill()
+
+    def meeting_address(self) -> str:
+        [address] = self._trainers.group.results_of([self._trainers.new_address()])
+        return address
+
+    def _new_sampler(self, index: int) -> Actors:
+        samplers = self.plan.samplers
+        assert samplers
+        size = samplers.plan.layout.world_size
+        nodes = [samplers.share.node_of(index * size + rank) for rank in range(size)]
+        role = Role(f"Sampler {index}'s worker", f"sampler_{index}")
+        return Actors(samplers.plan, self.cluster, self.placement, nodes, self._log_folder, role)
 
     def _wait_for_room(self, wanted: str, say: Callable[[str], None]) -> None:
         limit = self.plan.settings.cluster.wait_timeout_seconds

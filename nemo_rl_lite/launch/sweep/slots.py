@@ -95,9 +95,9 @@ def _all_slots(plan: Plan) -> list[str]:
 def _slots_needed(plan: Plan, total: int, points: int) -> int:
     """Returns a point's number of slots. On CPU that is its share of the cores, or of the memory if that is more."""
     if plan.device == "cuda" or not _is_local(plan):
-        return plan.layout.world_size
+        return plan.total_workers
     memory_share = memory.peak_bytes(plan) / (memory.USABLE["cpu"] * plan.device_memory)
-    return max(plan.layout.world_size, total // points, int(memory_share * total) + 1)
+    return max(plan.total_workers, total // points, int(memory_share * total) + 1)
 
 
 def _start(plan: Plan, slots: list[str]) -> _RunningPoint:

@@ -15,7 +15,7 @@ from nemo_rl_lite.models.hf_modules.skeleton import ModelSource
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.losses import Loss
 from nemo_rl_lite.protocol.types import SamplingParams
-from nemo_rl_lite.worker.backends import GenerationBackend, Microbatches, TrainBackend
+from nemo_rl_lite.worker.backends import GenerationBackend, Microbatches, TrainBackend, WeightPiece
 from nemo_rl_lite.worker.dtensor.checkpoint_io import Checkpointer
 from nemo_rl_lite.worker.dtensor.fsdp import ShardedModel
 from nemo_rl_lite.worker.dtensor.groups import Groups
@@ -71,6 +71,16 @@ class DTensorBackend(TrainBackend):
 
     def optimizer_step(self, learning_rate: float) -> float:
         return self.optimizer.step(learning_rate)
+
+    def trained_pieces(self) -> list[WeightPiece]:
+        """They are FSDP's own shards, so nothing is gathered for an update."""
+        sharded = self.sharded
+        pieces = []
+        for name, shard in sharded.model.shards.items():
+            if sharded.model.is_adapter(name) == self.plan.uses_lora:
+                views = shard.pieces(sharded.rows(name), sharded.first_row(name))
+                pieces += [WeightPiece(name, offset, view) for offset, view in views]
+        return pieces
 
     def export_weights(self, folder: Path, base_model: str) -> None:
         """The first rank writes. All ranks gather each trained tensor when its turn comes."""

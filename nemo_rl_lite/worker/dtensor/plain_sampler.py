@@ -29,6 +29,7 @@ class PlainSampler:
     def __init__(self, stage: GatheredStage) -> None:
         self.plan = stage.model.plan
         self.stage = stage
+        self.version: int | None = None
         self._stops = StopCriteria()
 
     @torch.no_grad()
@@ -88,12 +89,14 @@ class PlainSampler:
                 sampled[row].append(token)
                 logprobs[row].append(logprob)
                 if stopped or len(sampled[row]) == requests[row].max_new_tokens:
-                    completion = Completion(
-                        np.array(sampled[row], np.int32), np.array(logprobs[row], np.float32), stopped
-                    )
-                    check_finite(completion.logprobs)
-                    completions[requests[row].seed] = completion
+                    completions[requests[row].seed] = self._completion(sampled[row], logprobs[row], stopped)
         return completions
+
+    def _completion(self, tokens: list[int], logprobs: list[float], stopped: bool) -> Completion:
+        versions = () if self.version is None else [self.version] * len(tokens)
+        completion = Completion(np.array(tokens, np.int32), np.array(logprobs, np.float32), stopped, versions=versions)
+        check_finite(completion.logprobs)
+        return completion
 
     def _choose(
         self, hidden: Tensor, sampling: SamplingParams, seeds: Tensor, positions: Tensor

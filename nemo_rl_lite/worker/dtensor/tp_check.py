@@ -69,4 +69,6 @@ def _results(sharded: ShardedModel, keeps_activations_whole: bool) -> dict[str, 
 def _refusal(sharded: ShardedModel, reason: str) -> UserError:
     keys = sharded.plan.settings.policy.backend
     fix = f"{keys.sp}=false, or {keys.tp}=1" if sharded.plan.layout.sp else f"{keys.tp}=1"
+    if sharded.plan.is_sampler:
+        fix = "policy.generation.tensor_parallel_size=1"
     return UserError(f"This model cannot run in the layout {sharded.plan.layout}: {reason}. Set {fix}.")

@@ -24,12 +24,13 @@ from nemo_rl_lite.worker.ops.rope import Rope
 
 
 class Sampler:
-    """The `GenerationBackend` that samples from the trainer's own weights, with continuous batching."""
+    """The `GenerationBackend` with continuous batching over a paged KV cache."""
 
     def __init__(self, plan: Plan, stage: ModelStage, rope: Rope) -> None:
         self.plan = plan
         self.stage = stage
         self.runner = ModelRunner(plan, stage, rope)
+        self.version: int | None = None
         self.scheduler: Scheduler | None = None
         self._unfinished: list[SequenceState] = []
         self._stops = StopCriteria()
@@ -72,7 +73,7 @@ class Sampler:
         return {sequence.request.seed: self._completion(sequence) for sequence in sequences if not sequence.remaining}
 
     def release(self) -> None:
-        """Drops the KV cache and the states. It must be called before the weights change."""
+        """Drops the KV cache and the states. It must be called before the trainer changes the weights."""
         if self.scheduler:
             self.scheduler = None
             if self.stage.release_weights() and self._graphed_decoders:
@@ -97,7 +98,7 @@ class Sampler:
         self.runner.prefill(prompts + [[]] * (prompt_passes - len(prompts)))
         self.runner.start_states(running)
         self.runner.prefill_chunks(chunks + [[]] * (chunk_passes - len(chunks)))
-        _append_burst(running, self._decode(running, batch_size, steps, sampling), stops)
+        _append_burst(running, self._decode(running, batch_size, steps, sampling), stops, self.version)
         return True
 
     def _max_over_ep(self, *counts: int) -> list[int]:
@@ -149,10 +150,11 @@ class Sampler:
             stopped=sequence.stopped,
             routes=array("f", sequence.route_hashes) if self.plan.model.experts else (),
             routing=routing,
+            versions=array("i", sequence.versions) if sequence.versions else (),
         )
 
 
-def _append_burst(sequences: list[SequenceState], burst: Burst, stops: StopCriteria) -> None:
+def _append_burst(sequences: list[SequenceState], burst: Burst, stops: StopCriteria, version: int | None) -> None:
     """Appends a burst's tokens to its sequences, up to where each ends."""
     check_finite(burst.logprobs)
     is_stop = np.isin(burst.tokens, list(stops.token_ids))
@@ -167,6 +169,8 @@ def _append_burst(sequences: list[SequenceState], burst: Burst, stops: StopCrite
         sequence.tokens += tokens[:count]
         sequence.logprobs += logprobs[:count]
         sequence.route_hashes += hashes[:count]
+        if version is not None:
+            sequence.versions += [version] * count
         sequence.cached = len(sequence.tokens) - 1
         sequence.stopped = first_stop < count
         if sequence.state_slot is not None and count < live_steps:

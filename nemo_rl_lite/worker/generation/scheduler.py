@@ -10,6 +10,7 @@ In a model with recurrent layers, whoever holds pages also holds one slot for it
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -51,6 +52,7 @@ class SequenceState:
     """How many of `tokens` are in the KV cache, and in the recurrent state."""
     logprobs: list[float] = field(default_factory=list)
     route_hashes: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
     experts: list[np.ndarray] = field(default_factory=list)
     """If routing is replayed: the experts of each token that has been fed."""
     stopped: bool = False
@@ -70,6 +72,7 @@ class SequenceState:
         self.tokens = tokens
         self.logprobs = []
         self.route_hashes = []
+        self.versions = []
         self.stopped = False
 
 
@@ -86,7 +89,8 @@ class Scheduler:
         self.running: list[SequenceState] = []
         self._finished: dict[int, SequenceState] = {}
         """By seed, oldest first."""
-        self._prompts: dict[int, SharedPrompt] = {}
+        self._prompts: WeakValueDictionary[int, SharedPrompt] = WeakValueDictionary()
+        """By group, for as long as it has pages or sequences. A sampler that runs apart may never start afresh."""
         self._unused_prompts: dict[SharedPrompt, None] = {}
         """An ordered set, oldest first."""
 

@@ -12,7 +12,7 @@ from nemo_rl_lite.models import hub
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.losses import Loss
 from nemo_rl_lite.protocol.types import SamplingParams
-from nemo_rl_lite.worker.backends import Microbatches, TrainBackend
+from nemo_rl_lite.worker.backends import Microbatches, TrainBackend, WeightPiece
 from nemo_rl_lite.worker.generation.sampler import Sampler
 from nemo_rl_lite.worker.megatron import distributed, exporter, weights
 from nemo_rl_lite.worker.megatron.checkpoint_io import Checkpointer
@@ -70,6 +70,11 @@ class MegatronBackend(TrainBackend):
 
     def optimizer_step(self, learning_rate: float) -> float:
         return self.optimizer.step(learning_rate)
+
+    def trained_pieces(self) -> list[WeightPiece]:
+        if self.plan.trains:
+            self.optimizer.finish_param_gather()
+        return [piece for spec in self.trained_weight_map for piece in weights.pieces_of(spec, self.model)]
 
     def export_weights(self, folder: Path, base_model: str) -> None:
         self.optimizer.finish_param_gather()

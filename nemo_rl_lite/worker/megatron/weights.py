@@ -11,6 +11,7 @@ from torch import Tensor
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models.hf_reader import HFWeightReader
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.worker.backends import WeightPiece
 from nemo_rl_lite.worker.megatron.gather import Gatherer
 from nemo_rl_lite.worker.megatron.weight_map import ShardSpec, all_hf_names
 
@@ -41,6 +42,13 @@ def load_shard(spec: ShardSpec, whole: Any, model: torch.nn.Module) -> None:
         hf_slice = slice(hf_start, hf_start + length)
         part = whole[:, hf_slice] if spec.dim else whole[hf_slice]
         parameter.narrow(spec.dim, local_start, length).copy_(part)
+
+
+def pieces_of(spec: ShardSpec, model: torch.nn.Module) -> Iterator[WeightPiece]:
+    parameter = model.get_parameter(spec.parameter).detach()
+    for hf_start, local_start, length in spec.slices:
+        offset = tuple(hf_start if dim == spec.dim else 0 for dim in range(parameter.ndim))
+        yield WeightPiece(spec.name, offset, parameter.narrow(spec.dim, local_start, length))
 
 
 def whole_tensors(

@@ -1,0 +1,1 @@
+"""Sends the trainers' weights to the samplers that run apart, rank to rank."""
