@@ -1,4 +1,4 @@
-"""The environments of `benchmarks.agents`. Other processes import them from here."""
+"""The environments of the benchmarks. Other processes import them from here."""
 
 import asyncio
 import random
@@ -112,3 +112,18 @@ class WaitsAsync(Waits):
     async def step(self, reply: str) -> Any:
         await asyncio.sleep(self.seconds)
         return self._answer()
+
+
+class LongTail:
+    """Each of three turns waits for a log-normal time: 1 s at the median, over 7 s one time in 20, and 25 s at most.
+
+    An episode's seed decides its waits, so every run has the same.
+    """
+
+    def reset(self, **_: Any) -> None:
+        self.turns = 0
+
+    def step(self, reply: str) -> tuple[str, float, bool]:
+        time.sleep(min(25, random.lognormvariate(0, 1.2)))
+        self.turns += 1
+        return "Go on.", random.random(), self.turns == 3

@@ -9,6 +9,7 @@ from nemo_rl_lite.config.policy import KernelsConfig
 KERNELS = "policy.kernels"
 MEGATRON = "policy.megatron_cfg"
 DTENSOR = "policy.dtensor_cfg"
+COLOCATED = "policy.generation.colocated"
 WITH_EXPERTS = ("qwen3_moe", "deepseek_v3", "gpt_oss")
 PLAIN = {f"{KERNELS}.{name}": False for name in KernelsConfig.model_fields}
 
@@ -50,7 +51,7 @@ class Check:
     needs: Literal["nothing", "a GPU", "Transformer Engine", "FP8", "flash-linear-attention"] = "a GPU"
     relies_on: tuple[str, ...] = ()
     """Kernels without which there is nothing to check."""
-    kind: Literal["compare", "resume", "ray"] = "compare"
+    kind: Literal["compare", "resume", "ray", "transfer"] = "compare"
 
     @property
     def plain_settings(self) -> dict[str, Any]:
@@ -72,6 +73,13 @@ def _on_dtensor(name: str, key: str, on: object, off: str, **rest: Any) -> Check
     for_plain = {f"{DTENSOR}.span_attention": False}
     rest = {"models": ("gemma3_text",), **rest}
     return Check(f"DTensor, {name}", f"{DTENSOR}.{key}={off}", settings=settings, for_plain=for_plain, **rest)
+
+
+def _weight_transfer(name: str, trainers: Mapping[str, Any], **rest: Any) -> Check:
+    """Two ranks train and one samples. The buckets are small, so that a tiny model takes several."""
+    apart = {"enabled": False, "resources.gpus_per_node": 1, "weight_bucket_mib": 0.25}
+    settings = {f"{COLOCATED}.{key}": value for key, value in apart.items()} | dict(trainers)
+    return Check(name, f"{COLOCATED}.enabled=true", settings=settings, ranks=3, kind="transfer", **rest)
 
 
 OF_TRANSFORMERS = ("gemma2", "gemma3_text", "gemma4_text", "mixtral")
@@ -137,6 +145,9 @@ INTEGRATION_CHECKS = (
     _on_dtensor("CPU offload", "cpu_offload", True, "false"),
     _on_dtensor("tensor parallel", "tensor_parallel_size", 2, "1", ranks=2),
     _on_dtensor("FSDP, context parallel", "context_parallel_size", 2, "1", ranks=2),
+    _weight_transfer("Weight transfer to samplers", {f"{MEGATRON}.tensor_model_parallel_size": 2}, needs="nothing"),
+    _weight_transfer("Weight transfer, experts", {f"{MEGATRON}.expert_model_parallel_size": 2}, models=("qwen3_moe",)),
+    _weight_transfer("DTensor, weight transfer", {f"{DTENSOR}.enabled": True}),
     Check("Save and resume", "checkpointing.enabled=false", needs="nothing", kind="resume"),
     Check(
         "DTensor, save and resume",

@@ -17,6 +17,7 @@ PROMPT_TOKENS = (1, 37, 600)
 """These give an empty shared prefix, a short one, and one that is split."""
 HISTORY_TOKENS = 21
 GROUP_SIZE = 4
+TRANSFER_LEARNING_RATE = 3e-3
 NEW_TOKENS = 20
 """More than the decode steps between two synchronisations with the host."""
 
@@ -77,6 +78,14 @@ def resume_differences(policy: Policy, folder: Path) -> dict[str, float]:
     resumed = step()
     errors = [np.abs(loaded - at_the_save).mean(), np.abs(resumed - unbroken).mean()]
     return {"logprobs": float(np.max(errors))}
+
+
+def transfer_differences(policy: Policy) -> dict[str, float]:
+    """Returns how far samplers apart lie from the trainers after an update, which is large enough to show."""
+    _sample(policy, seed=0)  # on a GPU, this captures the graphs that must then read the new weights
+    policy.train_step(batches(policy)[0], NLL, TRANSFER_LEARNING_RATE)
+    samples, sampled = _sample(policy, seed=1)
+    return {"sampler": float(np.abs(_logprobs(policy, samples) - sampled).mean())}
 
 
 def batch_logprobs(policy: Policy) -> np.ndarray:

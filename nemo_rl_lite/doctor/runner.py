@@ -5,7 +5,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -59,7 +59,7 @@ class CheckRunner:
         with ThreadPoolExecutor(1 + 2 * sum(len(check.models) for check in checks)) as threads:
             running = []
             for check in checks:
-                if check.kind != "resume":
+                if check.kind in ("compare", "ray"):
                     self._start_plain_runs(check, threads)
                 running.append({model: threads.submit(self._differences, check, model) for model in check.models})
             for check, by_model in zip(checks, running, strict=True):
@@ -79,6 +79,9 @@ class CheckRunner:
         if check.kind == "resume":
             with self._policy(plan) as (policy, _):
                 return measurement.resume_differences(policy, Path(tempfile.mkdtemp(dir=self.scratch), "checkpoint"))
+        if check.kind == "transfer":
+            with self._policy(plan) as (policy, _):
+                return measurement.transfer_differences(policy)
         plain = self._plain[model, str(check.plain_settings)]
         if check.kind == "ray":
             with (
@@ -96,8 +99,12 @@ class CheckRunner:
 
     @contextmanager
     def _policy(self, plan: Plan) -> Iterator[tuple[Policy, LocalWorkers]]:
-        with self._slots, LocalWorkers(plan, self.gpus, self.scratch) as workers:
-            yield Policy(plan, workers, TOKENIZER), workers
+        with (
+            self._slots,
+            LocalWorkers(plan, self.gpus, self.scratch) as workers,
+            closing(Policy(plan, workers, TOKENIZER)) as policy,
+        ):
+            yield policy, workers
 
     def _plan(self, model: str, *settings: Mapping[str, Any]) -> Plan:
         dotted: dict[str, Any] = {

@@ -32,7 +32,9 @@ DIVISORS = {
     "grpo-qwen2.5-1.5b": 1,
     "grpo-qwen3-235b-16n8g": 8,
     "grpo-qwen3-30b-4n8g": 64,
+    "grpo-qwen3-30b-async-4n8g": 2,
     "grpo-qwen3-8b": 2,
+    "grpo-qwen3-8b-async-2n8g": 2,
     "grpo-qwen3-8b-32k": 16,
     "grpo-qwen3.5-9b-1n8g": 4,
     "grpo-qwen3.5-35b-2n8g": 8,
@@ -178,6 +180,18 @@ def test_a_hybrid_s_plan_counts_its_states_and_says_if_its_kernels_are_missing(d
     assert plan["memory_bytes"]["sampling"]["states"] == pytest.approx(100 * 28 * 128 * 80 * 128 * 4 / 8, rel=0.04)
     assert ("Install the extra `hybrid`" in capsys.readouterr().out) == (find_spec("fla") is None)
     assert dry_run("grpo-nano-v2-12b-1n8g")["recurrent_states"] > 32 * 16 + 32
+
+
+@pytest.mark.parametrize(
+    ("recipe", "trainers", "samplers"), [("grpo-qwen3-8b-async-2n8g", 8, 8), ("grpo-qwen3-30b-async-4n8g", 16, 4)]
+)
+def test_an_asynchronous_recipe_s_plan_has_both_pools_and_their_memory(dry_run, recipe, trainers, samplers):
+    plan = dry_run(recipe)
+    assert (plan["world_size"], plan["samplers"]["count"]) == (trainers, samplers)
+    sampling = plan["memory_bytes"]["sampling"]
+    assert sampling["optimizer"] == 0 and "gradients" not in sampling and sampling["KV cache"] > sampling["weights"]
+    assert sum(sampling.values()) < 0.86 * plan["sized_for"]["device_memory"]
+    assert "KV cache" not in plan["memory_bytes"]["training"]
 
 
 def test_help_says_what_each_needs(capsys):

@@ -63,8 +63,7 @@ class Running:
         assert self.processes(), self.driver.communicate()
 
     def worker(self, rank):
-        log = f"worker_{rank}.log"
-        return next(one for one in self.processes() if any(file.path.endswith(log) for file in one.open_files()))
+        return writer_of(self.job.folder / "logs" / f"worker_{rank}.log", self.processes())
 
     def end(self, status=0, seconds=150):
         """Returns its stdout and stderr, once it and all that it started have gone."""
@@ -72,6 +71,14 @@ class Running:
         assert self.driver.returncode == status, output + errors
         wait_until(lambda: not self.processes(), 15)
         return output, errors
+
+
+def writer_of(log, processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if any(file.path == str(log) for file in process.open_files()):
+                return process
+    raise AssertionError(f"No process has {log} open.")
 
 
 def _is_alive(process):

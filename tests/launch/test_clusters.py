@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from nemo_rl_lite.driver.tracking import lines
-from tests.jobs import DTENSOR, GRPO, REWARDS, ROOT, SFT, assert_same_run, finished
-from tests.launch.running import AWKWARD, HELD, wait_until
+from tests.jobs import DTENSOR, GRPO, REWARDS, ROOT, SFT, apart, assert_same_run, finished
+from tests.launch.running import AWKWARD, HELD, wait_until, writer_of
 from tests.rollouts import playing
 
 pytestmark = [
@@ -88,6 +88,32 @@ def test_cp_2_across_nodes_is_signalled_requeues_and_ends_equal_to_one_unbroken_
     assert not Path("ran").exists()
     assert_same_run(job, unbroken)
     assert len(list(hold.parent.glob("scored_on_n[12]"))) == 2
+
+
+def test_a_sampler_on_another_node_is_killed_and_replaced_and_the_run_equals_the_colocated_one(
+    login, job, unbroken, hold
+):
+    number, log = submit(login, job, HELD, apart(per_node=None, nodes=1), {"cluster.num_nodes": 2})
+    wait_until(lambda: len(job.lines()) == 2 or "Traceback" in (log.read_text() if log.exists() else ""))
+    processes = psutil.Process().children(recursive=True)
+    trainer, sampler = (
+        writer_of(job.folder / "logs" / name, processes) for name in ("worker_0.log", "sampler_0_0.log")
+    )
+    assert os.readlink(f"/proc/{trainer.pid}/ns/net") != os.readlink(f"/proc/{sampler.pid}/ns/net")
+    sampler.kill()
+    hold.unlink()
+    assert "ExitCode=0:0" in wait_for_state(login, number, "COMPLETED"), log.read_text()
+    assert "Sampler 0's worker 0 died" in log.read_text()
+    assert sum(line["perf/sampler_restarts"] for line in job.lines()) == 1
+    assert_same_run(job, unbroken)
+
+
+@pytest.mark.exhaustive
+def test_tp_2_training_on_one_node_and_tp_1_sampling_on_another_give_the_colocated_run(login, job, baseline):
+    number, log = submit(login, job, GRPO, apart(per_node=None, nodes=1), {"cluster.num_nodes": 2}, tp=2)
+    assert "ExitCode=0:0" in wait_for_state(login, number, "COMPLETED"), log.read_text()
+    assert "2 x (DP 1 x CP 1 x TP 1)" in log.read_text()
+    assert_same_run(job, baseline(GRPO))
 
 
 @pytest.mark.exhaustive

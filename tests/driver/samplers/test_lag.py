@@ -1,6 +1,5 @@
 """Sampling that runs ahead of training."""
 
-
 import numpy as np
 import pytest
 import torch
