@@ -104,7 +104,7 @@ def _check_machine(report: _Report, scratch: Path, gpus: list[str]) -> dict[str,
             summary = f"torch cannot use them. It is built for CUDA {cuda}, and needs a driver for that."
             report.add("The GPUs", CheckResult(False, summary, str(error)), "cluster.device=cpu")
             return no_gpu
-    shared = ", which two ranks share for NCCL's checks" if len(gpus) == 1 else ""
+    shared = ", which the ranks share for NCCL's checks" if len(gpus) == 1 else ""
     report.add("The GPUs", CheckResult(True, f"{len(gpus)} x {name}{shared}"))
     if capability < FP8_CAPABILITY:
         unmet_needs["FP8"] = f"The {name} has no FP8."
