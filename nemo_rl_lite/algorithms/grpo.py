@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import batched
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
+from pydantic import Field
 
 from nemo_rl_lite.algorithms.advantages import group_advantages, has_signal, overlong_penalty
 from nemo_rl_lite.algorithms.base import Lag, RolloutAlgorithm, RolloutConfig
 from nemo_rl_lite.algorithms.ppo_loss import LossFnConfig, PpoLoss, loss_weights
-from nemo_rl_lite.config.section import Count, CountOrZero, Positive, Section
+from nemo_rl_lite.config.section import Count, Positive, Section
 from nemo_rl_lite.errors import ConfigIssue, RunError
 from nemo_rl_lite.protocol.batch import Batch
 
@@ -39,7 +40,7 @@ class AsyncConfig(Section):
 
     enabled: bool = False
     """Sample the next steps' batches while this one trains. Needs `policy.generation.colocated.enabled=false`."""
-    max_trajectory_age_steps: CountOrZero = 1
+    max_trajectory_age_steps: Annotated[int, Field(ge=0, le=100)] = 1
     """The most steps between the weights that sample a token and those that train on it."""
     in_flight_weight_updates: bool = False
     """Episodes that are under way go on under new weights, which is faster and not reproducible. If false, the lag is

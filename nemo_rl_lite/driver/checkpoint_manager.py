@@ -107,7 +107,7 @@ class CheckpointManager:
         return None
 
     def prepare_to_save(self) -> None:
-        """Waits for the batches that were sampled ahead. A save without this holds only those that have ended."""
+        """Waits for the batches that were sampled ahead. A save holds only those that were waited for."""
         if self.rollouts:
             self.rollouts.prepare_to_save()
 

@@ -14,6 +14,8 @@ from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, Sto
 REFILLS_PER_WINDOW = 8
 """A replica asks for more once this part of its window is free. Each time costs it a round trip to the driver."""
 NO_WINDOW = 2**30
+RANKS_PER_BURST = 32
+"""Each pause costs the driver a call to every rank, so more ranks pause less often."""
 
 
 @dataclass(eq=False)
@@ -154,10 +156,7 @@ class GenerationSession:
         if len(self._replicas) == 1 or self._in_lockstep or not plan.settings.policy.generation.balance_replicas:
             return NO_WINDOW
         prompt_tokens = fmean(len(request.prompt) for request in requests) / group_size
-        fitting = int(plan.kv_cache_tokens / (prompt_tokens + self._expected_length))
-        if plan.state_slots:
-            fitting = min(fitting, plan.state_slots * group_size // (group_size + 1))
-        return max(1, min(plan.decode_rows, fitting))
+        return plan.sequences_that_fit(prompt_tokens + self._expected_length, group_size)
 
 
 class _Backlog:

@@ -238,18 +238,11 @@ def _rollout_source(policy: Policy, data: PreparedData, loader: DataLoader, pool
     return RolloutSource((PooledRunner if policy.samplers else RolloutRunner)(policy, pool), data, loader)
 
 
-def _prepare_last_save(checkpoints: CheckpointManager) -> None:
-    try:
-        checkpoints.prepare_to_save()
-    except RunError as error:
-        warn(f"A batch that only a longer run would train on has failed, and the last checkpoint lacks it: {error}")
-
-
 def _save_and_export(policy: Policy, progress: Progress, checkpoints: CheckpointManager, folder: Path) -> None:
     """Saves the last checkpoint and exports the model. The export is the smaller, so it is tried if the save fails."""
     try:
         if checkpoints.settings.enabled and progress.step > checkpoints.newest_step:
-            _prepare_last_save(checkpoints)
+            checkpoints.prepare_to_save()
             checkpoints.save(policy, progress)
             checkpoints.finalize_pending_save(policy, wait=True)
     except RunError as error:

@@ -198,6 +198,13 @@ class Plan:
         """How many sequences one worker decodes at once."""
         return min(self.decode_rows, ceil_div(self.samples_under_way, self.layout.replicas * self.peers))
 
+    def sequences_that_fit(self, mean_tokens: float, group_size: int) -> int:
+        """Returns how many a replica can decode at once, if each takes so many tokens of the KV cache."""
+        fitting = int(self.kv_cache_tokens / mean_tokens)
+        if self.state_slots:
+            fitting = min(fitting, self.state_slots * group_size // (group_size + 1))
+        return max(1, min(self.decode_rows, fitting))
+
     @property
     def samples_under_way(self) -> int:
         """The most that are being sampled at one time."""

@@ -1,6 +1,6 @@
 """How the cluster's workers are split between the trainers and any samplers apart from them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import gcd, lcm
 
 from nemo_rl_lite.config.settings import Settings
@@ -55,10 +55,10 @@ def check_split(settings: Settings, per_node: int) -> Iterator[ConfigIssue]:
         return
     rule = _broken_rule(settings, per_node)
     if rule:
-        takes_nodes = settings.cluster.num_nodes > 1 and (
-            settings.at(SAMPLER_NODES) or not samplers.per_node < per_node
+        is_about_nodes = settings.at(SAMPLER_NODES) or (
+            settings.cluster.num_nodes > 1 and samplers.per_node == per_node
         )
-        key = SAMPLER_NODES if takes_nodes else SAMPLERS_PER_NODE
+        key = SAMPLER_NODES if is_about_nodes else SAMPLERS_PER_NODE
         yield ConfigIssue(key, settings.at(key), rule, _working_split(settings, per_node, samplers.workers))
 
 
@@ -72,8 +72,7 @@ def possible_splits(settings: Settings, per_node: int) -> dict[int, str]:
         changed = settings.with_values(changes)
         _, samplers = shares(changed, per_node)
         if samplers and not _broken_rule(changed, per_node):
-            overrides = [f"{key}={value or 'null'}" for key, value in changes.items() if value or settings.at(key)]
-            splits[samplers.workers] = " ".join(overrides)
+            splits[samplers.workers] = _as_overrides(settings, changes)
     return splits
 
 
@@ -100,11 +99,17 @@ def _broken_rule(settings: Settings, per_node: int) -> str | None:
 def _working_split(settings: Settings, per_node: int, wanted: int) -> str:
     splits = possible_splits(settings, per_node)
     if not splits:
-        least = min_workers_per_node(settings)
-        return f"cluster.gpus_per_node={least}" if least > per_node else "a smaller layout for either pool"
+        one_sampler = _least_per_node(sampler_layout(settings).world_size, settings.cluster.num_nodes)
+        changes = {SAMPLER_NODES: None, SAMPLERS_PER_NODE: one_sampler}
+        changes["cluster.gpus_per_node"] = min_workers_per_node(settings.with_values(changes))
+        return _as_overrides(settings, changes)
     total = settings.cluster.num_nodes * per_node
     goal = wanted if wanted < total else total / 2
     return splits[min(splits, key=lambda workers: abs(workers - goal))]
+
+
+def _as_overrides(settings: Settings, changes: Mapping[str, int | None]) -> str:
+    return " ".join(f"{key}={value or 'null'}" for key, value in changes.items() if value or settings.at(key))
 
 
 def _trainer_multiple(settings: Settings) -> int:

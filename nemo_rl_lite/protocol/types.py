@@ -118,7 +118,7 @@ class Completion:
     routing: Routing | None = None
     """With `policy.router_replay.enabled`: of the prompt, the history and these tokens, for `Sample.routing`."""
     versions: Sequence[int] = ()
-    """With samplers apart: for each token, how many of the run's steps the weights that sampled it had behind them."""
+    """With samplers apart: for each token, the steps for which a run had trained the weights. 0 outside a run."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 from nemo_rl_lite.config.policy import KernelsConfig
 from nemo_rl_lite.doctor.models import SHAPES, save_models
 from nemo_rl_lite.driver.run import run
-from tests.jobs import GRPO, MEGATRON, SFT, assert_same_run, stop_after
+from tests.jobs import GRPO, MEGATRON, SFT, apart, assert_same_run, lagging, stop_after
 from tests.ranks import forked
 from tests.tiny import save_model, save_tiny_model
 
@@ -35,6 +35,8 @@ CASES = {
     "experts with LoRA, no engine": ("gpt_oss", LORA | NO_ENGINE),
     "ranks that hold only padding": ("gpt_oss", {"tp": 2, "sp": True, "ep": 2, "workers": 2, "divisor": 128}),
     "PP x EP with replay": ("qwen3_moe", ROUTERS | {"pp": 2, "ep": 2, "workers": 4}),
+    "samplers apart, in flight": ("qwen3", apart(2) | lagging(1, in_flight=True) | {"sampler_tp": 2, "workers": 3}),
+    "samplers apart, with LoRA": ("qwen3_moe", apart(2) | lagging(1) | LORA | {"sampler_ep": 2, "workers": 3}),
 }
 
 

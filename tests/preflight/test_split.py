@@ -52,6 +52,8 @@ def test_the_samplers_are_taken_out_of_the_cluster_s_workers(model, settings, tr
         (apart(3) | {"sampler_tp": 2}, "3 sampling workers"),
         (apart(3) | {"tp": 2}, "5 training workers"),
         (apart(1) | {"workers": 1}, "must leave some to train"),
+        (apart(1) | {"workers": 2, "sampler_tp": 2}, "1 sampling workers"),
+        (apart(None, 1), "must leave some to train"),
         (apart(3) | {"sampler_tp": 3}, "It must divide the model's"),
         (apart(2) | {"sampler_ep": 2}, "The model has no experts"),
     ],

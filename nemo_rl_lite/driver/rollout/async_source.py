@@ -16,6 +16,7 @@ from nemo_rl_lite.driver.rollout.runner import Rollouts
 from nemo_rl_lite.driver.rollout.source import TRAINING_STREAM, RolloutSource
 from nemo_rl_lite.driver.step_metrics import StepMetrics
 from nemo_rl_lite.driver.tracking.console import warn
+from nemo_rl_lite.errors import RunError
 
 
 @dataclass
@@ -26,6 +27,7 @@ class _Started:
     step: int
     """The latest that may take it."""
     state: Play | Rollouts
+    failure: RunError | None = None
 
     @property
     def sampled_episodes(self) -> int:
@@ -81,9 +83,20 @@ class AsyncSource(RolloutSource):
         super().validate(step, rows, metrics)
 
     def prepare_to_save(self) -> None:
-        if self._stores_batches:
-            for started in self._ahead.started.values():
+        if not self._stores_batches:
+            return
+        loader = self._loader
+        for started in self._ahead.started.values():
+            if started.failure:
+                return
+            try:
                 self._finish(started)
+            except RunError as error:
+                if started.step <= loader.steps and started.number <= (loader.limit or started.number):
+                    raise
+                started.failure = error
+                warn(f"A batch that only a longer run needs has failed, and checkpoints will lack it: {error}")
+                return
 
     def save(self, checkpoint: Path, batches_taken: int) -> None:
         for number, started in self._ahead.started.items():
@@ -112,7 +125,7 @@ class AsyncSource(RolloutSource):
     def start(self, number: int, steps_ahead: int) -> _Started:
         step = self._step + steps_ahead
         prompts = [self._data.train.prompt(row) for row in self._loader.batch(number)]
-        progress = self._progress(step - 1, number - 1)
+        progress = self._progress(step - 1, number - 1) | {"max_steps": max(step, self._loader.steps)}
         return _Started(
             number, step, self._runner.start(prompts, self._group_size, [TRAINING_STREAM, number], progress)
         )
@@ -121,14 +134,14 @@ class AsyncSource(RolloutSource):
         if isinstance(batch.state, Play):
             with self._metrics.timed("sampling"):
                 self._runner.samplers.wait(batch.state.turns.all_sampled)
-            if batch.state.scored.done():
-                batch.state.scored.result()  # a batch that has failed may have left turns on the samplers
 
     def update_weights(self) -> None:
         with self._metrics.timed("weight_update"):
             self._runner.samplers.update_weights()
 
     def _finish(self, started: _Started) -> Rollouts:
+        if started.failure:
+            raise started.failure
         if isinstance(started.state, Play):
             rollouts = self._runner.finish(started.state)
             is_last = started.step == self._loader.steps or started.number == self._loader.limit

@@ -11,10 +11,10 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from nemo_rl_lite.data.tokenization.completions import CompletionReader
+from nemo_rl_lite.driver.generation_session import RANKS_PER_BURST
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
 from nemo_rl_lite.driver.rollout.turn_sampler import News, TurnSampler
-from nemo_rl_lite.driver.samplers.sampler_thread import RANKS_PER_BURST
 from nemo_rl_lite.planning.layout import ceil_div
 from nemo_rl_lite.planning.plan import Plan
 

@@ -27,7 +27,9 @@ class BalanceMonitor:
         self._plan = plan
         self._pool = pool
         self._warm_up_steps = 1 + (lag.steps if lag else 0)
+        self._least_steps = STEPS_TO_ADVISE // 2 if lag else 1
         self._steps: list[Mapping[str, float]] = []
+        """The metrics of those that say something of the split."""
         self._last_advice: str | None = None
         self._restarts = 0
         self._rerun_turns = 0
@@ -50,11 +52,14 @@ class BalanceMonitor:
         values["perf/sampler_load"] = min(1, usage.turn_seconds / seconds / plan.samples_under_way)
         values["perf/sampler_restarts"] = self._restarts + usage.restarts
         values["perf/rerun_turns"] = self._rerun_turns + usage.rerun_turns
-        self._steps.append(values)
+        if self._warm_up_steps:
+            self._warm_up_steps -= 1
+        elif not values["perf/sampler_restarts"]:
+            self._steps.append(values)
 
     def advise(self, is_last: bool) -> None:
-        steps = self._steps[self._warm_up_steps :]
-        if not (len(steps) == STEPS_TO_ADVISE or (steps and is_last)):
+        steps = self._steps
+        if not (len(steps) == STEPS_TO_ADVISE or (len(steps) >= self._least_steps and is_last)):
             return
         trainers_idle, samplers_idle, load = (
             _mean(steps, f"perf/{name}") for name in ("trainer_idle_share", "sampler_idle_share", "sampler_load")

@@ -122,12 +122,7 @@ class Dispatcher:
 
     @property
     def _window(self) -> int:
-        """How many sequences a replica can decode at once."""
-        plan = self._plan
-        fitting = int(plan.kv_cache_tokens / self._mean_tokens)
-        if plan.state_slots:
-            fitting = min(fitting, plan.state_slots * self._group_size // (self._group_size + 1))
-        return max(1, min(plan.decode_rows, fitting))
+        return self._plan.sequences_that_fit(self._mean_tokens, self._group_size)
 
     def _roomy_replica_of(self, group: int) -> _Replica | None:
         replica = self._replica_of_group.get(group)

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+from nemo_rl_lite.driver.generation_session import RANKS_PER_BURST
 from nemo_rl_lite.driver.samplers.dispatcher import Dispatcher, Work
 from nemo_rl_lite.driver.samplers.launcher import SamplerLauncher
 from nemo_rl_lite.driver.tracking.console import warn
@@ -18,8 +19,6 @@ from nemo_rl_lite.planning.plan import Plan, Samplers
 from nemo_rl_lite.protocol.interfaces import GenerationCalls, Pause, WeightCalls
 from nemo_rl_lite.protocol.types import Completion, SamplingParams, StopCriteria
 
-RANKS_PER_BURST = 32
-"""Each pause costs the driver a call to every rank, so more ranks pause less often."""
 MAX_LOSSES_IN_A_STEP = 3
 """Then it is no accident. Something that it is asked for, or the machine, ends every sampler in its place."""
 

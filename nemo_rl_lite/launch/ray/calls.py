@@ -141,7 +141,8 @@ class ActorGroup(WorkerGroup):
             rank = (outside_collectives or ranks)[0]
             suspect = f"{self.role.title} {rank} is at:\n{after[rank].stack}"
         limit = self.plan.settings.cluster.hang_timeout_seconds
-        return WorkerLost(f"No worker has moved for cluster.hang_timeout_seconds={limit:g}. {suspect}")
+        subject = "No worker of one sampler" if self.plan.is_sampler else "No worker"
+        return WorkerLost(f"{subject} has moved for cluster.hang_timeout_seconds={limit:g}. {suspect}")
 
     def _heartbeat(self, rank: int) -> heartbeat.Heartbeat:
         return heartbeat.read(self.heartbeat_key(rank))

@@ -66,7 +66,7 @@ class Bridge:
             return dist.ProcessGroupGloo(store, self.rank, self.size, self._timeout)
         # With this, a failure raises in `wait`. Otherwise a watchdog thread would end the process, a trainer's too.
         with patch.dict(os.environ, TORCH_NCCL_BLOCKING_WAIT="1"):
-            return dist.ProcessGroupNCCL(store, self.rank, self.size, dist.ProcessGroupNCCL.Options())
+            return dist.ProcessGroupNCCL(store, self.rank, self.size, self._timeout)  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from nemo_rl_lite.driver.rollout.episode import VERSIONS
 from nemo_rl_lite.driver.tracking import lines
 from nemo_rl_lite.errors import RunError
 from tests.data.fixtures import write_jsonl
-from tests.jobs import DTENSOR, GRPO, REWARDS, Job, apart, assert_same_run, lagging, stop_after
+from tests.jobs import DTENSOR, EVERY_STEP, GRPO, REWARDS, Job, apart, assert_same_run, lagging, stop_after
 from tests.rollouts import playing
 from tests.tiny import hf_logprobs, load_hf
 
@@ -104,6 +104,16 @@ def test_after_a_reward_has_failed_a_resume_samples_again_and_says_so(job, tmp_p
     job.run(settings)
     assert "will differ from an unbroken one" in capsys.readouterr().err
     assert [line["train/reward_failures"] for line in job.lines()] == [0, 12, 12, 0, 0]
+
+
+def test_a_batch_past_the_end_that_fails_does_not_end_the_run(job, tmp_path, capsys):
+    (tmp_path / "outage").touch()
+    settings = (
+        FIXED | EVERY_STEP | lagging(4) | {"env.rewards": [f"{REWARDS}:down_from_step_2"], "grpo.max_num_steps": 2}
+    )
+    job.run(settings, {"env.reward_kwargs.down_from_step_2.outage": str(tmp_path / "outage")})
+    assert capsys.readouterr().err.count("only a longer run needs has failed") == 1
+    assert job.checkpoints() == ["step_1", "step_2"] and (job.folder / "hf").is_dir()
 
 
 def test_in_flight_a_slow_episode_goes_on_under_new_weights_and_is_waited_for(model, tmp_path, monkeypatch):
