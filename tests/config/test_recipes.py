@@ -189,7 +189,7 @@ def test_an_asynchronous_recipe_s_plan_has_both_pools_and_their_memory(dry_run, 
     plan = dry_run(recipe)
     assert (plan["world_size"], plan["samplers"]["count"]) == (trainers, samplers)
     sampling = plan["memory_bytes"]["sampling"]
-    assert sampling["optimizer"] == 0 and "gradients" not in sampling and sampling["KV cache"] > sampling["weights"]
+    assert sampling["optimizer"] == sampling["gradients"] == 0 and sampling["KV cache"] > sampling["weights"]
     assert sum(sampling.values()) < 0.86 * plan["sized_for"]["device_memory"]
     assert "KV cache" not in plan["memory_bytes"]["training"]
 

@@ -16,18 +16,18 @@ from tests.jobs import plan_for
 plan = replace(plan_for(sys.argv[1], workers=2), device="cuda")
 with connected(plan) as cluster:
     import ray
-    from nemo_rl_lite.launch.ray import workers
+    from nemo_rl_lite.launch.ray import actors, workers
 
-    class ActorWithoutMegatron(workers.Actor):
+    class ActorWithoutMegatron(actors.Actor):
         def _import_worker(self):
             self.devices_at_import = os.environ.get("CUDA_VISIBLE_DEVICES")
 
         def devices(self):
             return self.devices_at_import
 
-    workers.Actor = ActorWithoutMegatron
+    actors.Actor = ActorWithoutMegatron
     with workers.RayWorkers(plan, cluster, Path(sys.argv[2]), print) as started:
-        print(json.dumps(ray.get([actor.devices.remote() for actor in started.group.actors])))
+        print(json.dumps(ray.get([actor.devices.remote() for actor in started._trainers.group.actors])))
 """
 
 

@@ -113,7 +113,7 @@ def test_out_of_memory_names_the_setting_to_lower(job):
 
     actor = Actor()
     actor.plan = job.plan(SFT)
-    actor.rank = 0
+    actor.title = "Worker 0"
     advice = r"out of memory in train_step\. Try policy\.sequence_packing\.train_mb_tokens=512"
     with pytest.raises(RunError, match=advice):
         actor._guarded("train_step", torch.empty, 2**58)

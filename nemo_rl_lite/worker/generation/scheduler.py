@@ -99,11 +99,11 @@ class Scheduler:
         self._retire_finished()
         sequences = []
         for request in requests:
-            prompt = self._prompts.setdefault(request.group, SharedPrompt(request.prompt[:-1]))
             sequence = self._finished.pop(request.seed, None)
             if sequence is None:
+                prompt = self._prompts.setdefault(request.group, SharedPrompt(request.prompt[:-1]))
                 sequence = SequenceState(request, prompt, np.zeros(self.table_width, np.int32))
-            assert sequence.prompt is prompt
+            assert sequence.request.group == request.group
             sequence.start_turn(request)
             sequences.append(sequence)
         by_group = sorted(sequences, key=lambda sequence: sequence.request.group)

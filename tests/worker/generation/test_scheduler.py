@@ -61,3 +61,13 @@ def test_an_ended_sample_s_pages_go_first_and_a_later_turn_goes_ahead_of_new_req
     scheduler.add([Request(0, np.arange(1), 1, seed=0, history=[0, 7])])
     scheduler.schedule(1)
     assert scheduler.running == [paused]
+
+
+def test_a_scheduler_that_never_starts_afresh_forgets_the_prompts_that_it_has_evicted():
+    scheduler = Scheduler(pages=12, max_sequences=4, table_width=4)
+    for group in range(100):
+        [sequence] = scheduler.add([Request(group, np.arange(20), 1, seed=group)])
+        scheduler.schedule(1)
+        sequence.stopped = True
+        scheduler.drop([group])
+    assert 0 < len(scheduler._prompts) <= 6
