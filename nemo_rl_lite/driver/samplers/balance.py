@@ -45,6 +45,7 @@ class BalanceMonitor:
         plan = self._plan
         assert plan.samplers
         usage = self._pool.take_usage()
+        values.setdefault("time/weight_update", 0.0)  # a validation has made it already
         seconds = values["time/step"]
         training_seconds = sum(values.get(f"time/{phase}", 0) for phase in TRAINER_PHASES)
         values["perf/trainer_idle_share"] = 1 - training_seconds / seconds

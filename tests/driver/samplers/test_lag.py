@@ -90,6 +90,7 @@ def test_a_fixed_lag_resumes_exactly_with_episodes_experts_dynamic_sampling_and_
     job = Job(models("qwen3_moe"), rows, tmp_path / "run")
     stop_after(job, 1, settings)
     assert_same_run(job.run(settings), job.named("unbroken").run(settings))
+    assert all("time/weight_update" in line for line in job.lines())  # although each validation makes the update
 
 
 def test_after_a_reward_has_failed_a_resume_samples_again_and_says_so(job, tmp_path, capsys):
