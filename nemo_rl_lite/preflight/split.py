@@ -6,6 +6,7 @@ from math import gcd, lcm
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.planning.layout import Layout, Share
+from nemo_rl_lite.preflight import memory
 from nemo_rl_lite.preflight.rules import layout_of
 
 SAMPLER_NODES = "policy.generation.colocated.resources.num_nodes"
@@ -109,7 +110,8 @@ def _working_split(settings: Settings, per_node: int, wanted: int) -> str:
 
 
 def _as_overrides(settings: Settings, changes: Mapping[str, int | None]) -> str:
-    return " ".join(f"{key}={value or 'null'}" for key, value in changes.items() if value or settings.at(key))
+    """Leaves out what would unset a key that is not set."""
+    return memory.as_overrides({key: value for key, value in changes.items() if value or settings.at(key)})
 
 
 def _trainer_multiple(settings: Settings) -> int:

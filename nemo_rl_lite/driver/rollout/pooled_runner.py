@@ -75,37 +75,26 @@ class PooledRunner(RolloutRunner):
         self.samplers = policy.samplers
         self._plays: set[Play] = set()
 
-    def run(
-        self,
-        prompts: Sequence[Prompt],
-        group_size: int,
-        seed_key: Sequence[int],
-        progress: dict[str, float],
-        metrics: StepMetrics | None = None,
-        split: str = "train",
+    def start(
+        self, prompts: Sequence[Prompt], group_size: int, seed_key: Sequence[int], progress: dict[str, float]
+    ) -> Play:
+        """Starts a training batch. It takes what `run` takes."""
+        return self._start(self._episodes(prompts, group_size, seed_key), progress, "train")
+
+    def _play(
+        self, groups: list[list[Episode]], progress: dict[str, float], metrics: StepMetrics, split: str
     ) -> Rollouts:
-        metrics = metrics or StepMetrics(self.policy.plan.model)
         with metrics.timed("weight_update"):
             self.samplers.update_weights()
         with metrics.timed("sampling"):
-            rollouts = self.finish(self.start(prompts, group_size, seed_key, progress, split))
-        metrics.count_forward(rollouts.batch)
-        return rollouts
+            return self.finish(self._start(groups, progress, split))
 
-    def start(
-        self,
-        prompts: Sequence[Prompt],
-        group_size: int,
-        seed_key: Sequence[int],
-        progress: dict[str, float],
-        split: str = "train",
-    ) -> Play:
-        """Takes what `run` takes. A validation goes ahead of the training batches, since the trainers wait for it."""
+    def _start(self, groups: list[list[Episode]], progress: dict[str, float], split: str) -> Play:
+        """A validation goes ahead of the training batches, since the trainers wait for it."""
         policy = self.policy
         if not self._plays:
             self.samplers.configure(policy.sampling_distribution, policy.stops, starts_afresh=True)
-        groups = self._episodes(prompts, group_size, seed_key)
-        turns = PooledTurns(policy, self._groups.reader, self._pool, len(prompts) * group_size, split != "train")
+        turns = PooledTurns(policy, self._groups.reader, self._pool, sum(map(len, groups)), split != "train")
         scored = turns.start(self._groups.play(groups, turns, self._trainer_state(progress)))
         scored.add_done_callback(turns.note_all_sampled)  # after an error, some never end
         play = Play(groups, turns, scored, split)

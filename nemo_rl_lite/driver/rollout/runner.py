@@ -77,13 +77,18 @@ class RolloutRunner:
     ) -> Rollouts:
         """`seed_key` and the run's seed decide the samples. `progress` goes to the rewards' `trainer_state`."""
         metrics = metrics or StepMetrics(self.policy.plan.model)
-        groups = self._episodes(prompts, group_size, seed_key)
+        rollouts = self._play(self._episodes(prompts, group_size, seed_key), progress, metrics, split)
+        metrics.count_forward(rollouts.batch)
+        return rollouts
+
+    def _play(
+        self, groups: list[list[Episode]], progress: dict[str, float], metrics: StepMetrics, split: str
+    ) -> Rollouts:
         started = time.perf_counter()
         turns = ColocatedTurns(self.policy, self._groups.reader, self._pool, is_interactive=self._has_turns)
         scored = turns.serve(self._groups.play(groups, turns, self._trainer_state(progress)))
         rollouts = self._rollouts(groups, scored, split)
         self._add_times(metrics, started, turns.sampling_seconds)
-        metrics.count_forward(rollouts.batch)
         return rollouts
 
     def close(self) -> None:
