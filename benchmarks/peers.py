@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks import agents
 from benchmarks.agent_tasks import TOOL_TASKS
@@ -64,13 +64,16 @@ def run_trl(workload: Workload, folder: Path) -> dict[str, Any]:
     dataset = read_dataset(folder / "rows.jsonl")
     model = str(folder / "model")
     timer = StepTimer()
-    samples_per_step = workload.prompts if workload.is_sft else workload.prompts * workload.group_size
+    samples_per_step = workload.prompts * (workload.group_size or 1)
     arguments = training_arguments(folder, steps=len(dataset) // workload.prompts)
     arguments["per_device_train_batch_size"] = workload.peer_microbatch
     arguments["gradient_accumulation_steps"] = samples_per_step // workload.peer_microbatch
     if workload.is_sft:
         config = SFTConfig(**arguments, model_init_kwargs={"dtype": torch.float32}, max_length=workload.max_length)
         SFTTrainer(model, config, train_dataset=dataset, callbacks=[timer]).train()
+    elif workload.reply_tokens:
+        config = DPOConfig(**arguments, model_init_kwargs={"dtype": torch.float32}, max_length=workload.max_length)
+        DPOTrainer(model, args=config, train_dataset=dataset, callbacks=[timer]).train()
     else:
         config = GRPOConfig(
             **arguments,

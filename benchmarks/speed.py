@@ -18,7 +18,7 @@ from benchmarks.measure import TRAIN, Measured, measure
 from benchmarks.workloads import WORKLOADS, Workload
 from nemo_rl_lite.driver.tracking import lines
 
-PHASES = ("sampling", "rewards", "training", "optimizer", "overhead")
+PHASES = ("sampling", "rewards", "logprobs", "training", "optimizer", "overhead")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 """What our workers set for themselves, so that freed memory stays in the heap."""
@@ -42,7 +42,7 @@ def peers_of(name: str) -> list[Peer]:
     peers = []
     if WORKLOADS[name].trains:
         peers.append(Peer("TRL", "trl", "step"))
-    if not WORKLOADS[name].is_sft:
+    if WORKLOADS[name].group_size:
         peers.append(Peer("vLLM, sampling", "vllm", "sampling"))
     return peers
 
@@ -58,10 +58,11 @@ def overrides_for(workload: Workload, steps: int, folder: Path, on_gpu: bool) ->
         "cluster.gpus_per_node": 1,
         "checkpointing.enabled": "false",
     }
-    if workload.is_sft:
+    if not workload.group_size:
+        algorithm = "sft" if workload.is_sft else "dpo"
         settings |= {
-            "algorithm": "sft",
-            "sft.max_num_steps": steps,
+            "algorithm": algorithm,
+            f"{algorithm}.max_num_steps": steps,
             "policy.train_global_batch_size": workload.prompts,
         }
     else:

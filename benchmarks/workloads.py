@@ -101,7 +101,9 @@ class Workload:
     min_prompt_tokens: int
     max_prompt_tokens: int
     group_size: int = 0
-    """Completions for each prompt, or 0 for SFT."""
+    """Completions for each prompt, or 0 for SFT and DPO."""
+    reply_tokens: int = 0
+    """For DPO: the length of each of a pair's two replies."""
     max_new_tokens: int = 0
     mean_new_tokens: int | None = None
     """If set, each token ends its completion with a chance of one in this. Otherwise all run to `max_new_tokens`."""
@@ -113,11 +115,11 @@ class Workload:
 
     @property
     def is_sft(self) -> bool:
-        return self.group_size == 0
+        return not self.group_size and not self.reply_tokens
 
     @property
     def max_length(self) -> int:
-        return self.max_prompt_tokens + self.max_new_tokens
+        return self.max_prompt_tokens + self.max_new_tokens + self.reply_tokens
 
     def max_new_tokens_in(self, step: int) -> int:
         """Returns the limit for a step, counted from 0. A workload that only samples gets a short warm-up step."""
@@ -190,6 +192,16 @@ WORKLOADS = {
         on_gpu=False,
     ),
 }
+WORKLOADS["dpo"] = replace(WORKLOADS["sft"], reply_tokens=256, peer_microbatch=2)
+WORKLOADS["cpu-dpo"] = Workload(
+    model="135m",
+    prompts=4,
+    min_prompt_tokens=1024,
+    max_prompt_tokens=1024,
+    reply_tokens=64,
+    peer_microbatch=1,
+    on_gpu=False,
+)
 WORKLOADS["hybrid"] = replace(WORKLOADS["math"], model="qwen3.5-2b", peer_microbatch=8)
 WORKLOADS["cpu-hybrid"] = replace(WORKLOADS["cpu"], model="hybrid-135m")
 
@@ -227,8 +239,11 @@ def save_rows(workload: Workload, steps: int, file: Path) -> None:
             length = rng.randint(workload.min_prompt_tokens, workload.max_prompt_tokens)
             if workload.is_sft:
                 length -= 1  # SFT adds EOS
-            text = "".join(rng.choices(string.ascii_letters, k=length))
-            print(json.dumps({column: text}), file=rows)
+            lengths = {column: length}
+            if workload.reply_tokens:
+                lengths |= dict.fromkeys(("chosen", "rejected"), workload.reply_tokens - 1)  # and so does DPO
+            row = {name: "".join(rng.choices(string.ascii_letters, k=count)) for name, count in lengths.items()}
+            print(json.dumps(row), file=rows)
 
 
 def main() -> None:

@@ -66,6 +66,13 @@ def rows(tmp_path_factory):
     return save_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", 10)
 
 
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    from tests.tiny import save_pairs
+
+    return save_pairs(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", 8)
+
+
 @pytest.fixture
 def many_gpus(monkeypatch):
     """Lets a plan ask for eight GPUs. `ranks.py` shares the real ones among the ranks."""

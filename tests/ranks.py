@@ -44,6 +44,7 @@ class Ranks(WorkerGroup):
             self.processes.append(process)
             self.pipes.append(ours)
             theirs.close()
+        self.scorers = {key: Ranks(scorer, scorer.model_name, environment) for key, scorer in plan.scorers.items()}
         if plan.samplers:
             sampler = plan.samplers.plan
             self.sampler_launcher = LocalSamplers(
@@ -59,6 +60,8 @@ class Ranks(WorkerGroup):
             process.kill()
         for process in self.processes:
             process.join()
+        for scorer in self.scorers.values():
+            scorer.__exit__()
         self.scratch.cleanup()
 
     def apply(self, function, *arguments):
@@ -97,7 +100,7 @@ def _closed_pipe_as_lost_worker():
 
 
 def _serve(pipe, plan, rank, rendezvous, model_folder, environment, first_worker):
-    from nemo_rl_lite.worker.worker import Worker
+    from nemo_rl_lite.worker.worker import worker_class
 
     warnings.simplefilter("ignore")
     os.environ.update(environment)
@@ -111,7 +114,7 @@ def _serve(pipe, plan, rank, rendezvous, model_folder, environment, first_worker
     while True:
         function, arguments = cloudpickle.loads(pipe.recv_bytes())
         try:
-            worker = worker or Worker(plan, rank, rendezvous, model_folder)
+            worker = worker or worker_class(plan)(plan, rank, rendezvous, model_folder)
             result = False, function(worker, *arguments)
         except (UserError, RunError) as error:
             result = True, error

@@ -105,11 +105,41 @@ def save_tiny_model(name, folder, **changes):
     return folder
 
 
+def save_classifier(model_type, folder, tokenizer=None, **changes):
+    """Saves a reward model of any type. `tokenizer` has the arguments of `save_model`."""
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    values = SHAPE | {"vocab_size": VOCAB, "num_hidden_layers": 2, "num_labels": 1, "pad_token_id": 1}
+    config = AutoConfig.for_model(model_type, **values | {"initializer_range": 0.2} | changes)
+    torch.manual_seed(1)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    save_model(folder, **tokenizer or {})
+    return folder
+
+
+def load_classifier(folder, **options):
+    from transformers import AutoModelForSequenceClassification
+
+    options |= {"dtype": torch.float32, "output_loading_info": True}
+    model, report = AutoModelForSequenceClassification.from_pretrained(folder, **options)
+    assert not any(report.values()), report
+    return model
+
+
 def save_rows(file, count):
     rows = []
     for number in range(count):
         terms = "1 + " * (number % 5)
         rows.append({"question": f"What is {terms}{number}?", "answer": f"It is {number**3}"})
+    return write_jsonl(file, rows)
+
+
+def save_pairs(file, count):
+    rows = []
+    for number in range(count):
+        question = f"What is {'1 + ' * (number % 5)}{number}?"
+        rejected = "It is warm and the sky is clear"[: 3 + 4 * number] if number % 2 else "No"
+        rows.append({"prompt": question, "chosen": f"It is {number**3}", "rejected": rejected})
     return write_jsonl(file, rows)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from nemo_rl_lite.algorithms.base import Algorithm
 
-MODULES = ("sft", "grpo")
+MODULES = ("sft", "grpo", "dpo", "rm", "distillation")
 """The files in this folder that define an `ALGORITHM`."""
 
 _CLASSES = [import_module(f"{__name__}.{module}").ALGORITHM for module in MODULES]

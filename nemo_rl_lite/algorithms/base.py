@@ -32,6 +32,14 @@ class RowFormat(StrEnum):
     """Tokens with a loss mask, which `data.train.sample(row)` returns."""
     PROMPTS = "grpo"
     """Prompts to sample from, with their columns for the rewards."""
+    PREFERENCES = "dpo"
+    """A chosen and a rejected reply, each with a loss mask, which `data.train.pair(row, group)` returns."""
+    SCORED_PAIRS = "rm"
+    """The same for a model with a score head, which gives each whole conversation one number."""
+
+    @property
+    def holds_pairs(self) -> bool:
+        return self in (RowFormat.PREFERENCES, RowFormat.SCORED_PAIRS)
 
 
 class LoopConfig(Section):
@@ -100,6 +108,8 @@ class Algorithm[Config: LoopConfig](ABC):
     row_format: ClassVar[RowFormat]
     may_change_on_resume: ClassVar[tuple[str, ...]] = ()
     """Dotted keys of its own settings that change no result."""
+    learns_from_rewards: ClassVar[bool] = True
+    """If false, an algorithm that samples needs no reward, and only logs any that it is given."""
 
     def __init__(self, policy: Policy, data: PreparedData, loader: DataLoader) -> None:
         self.policy = policy
@@ -119,6 +129,11 @@ class Algorithm[Config: LoopConfig](ABC):
     @classmethod
     def check_settings(cls, settings: Settings) -> Iterable[ConfigIssue]:
         """Returns what is wrong with the algorithm's own settings."""
+        return ()
+
+    @classmethod
+    def check_vocabulary(cls, settings: Settings, tokens: int) -> Iterable[ConfigIssue]:
+        """The same, once it is known from how many tokens the model samples."""
         return ()
 
     @classmethod

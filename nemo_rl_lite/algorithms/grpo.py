@@ -12,6 +12,7 @@ from pydantic import Field
 
 from nemo_rl_lite.algorithms.advantages import group_advantages, has_signal, overlong_penalty
 from nemo_rl_lite.algorithms.base import Lag, RolloutAlgorithm, RolloutConfig
+from nemo_rl_lite.algorithms.loss_fn import SharedLossFnConfig, keys_of_others
 from nemo_rl_lite.algorithms.ppo_loss import LossFnConfig, PpoLoss, loss_weights
 from nemo_rl_lite.config.section import Count, Positive, Section
 from nemo_rl_lite.errors import ConfigIssue, RunError
@@ -86,7 +87,7 @@ class Grpo(RolloutAlgorithm[GrpoConfig]):
 
     name = "grpo"
     config_class = GrpoConfig
-    other_sections = {"loss_fn": LossFnConfig}
+    other_sections = {"loss_fn": SharedLossFnConfig}
     may_change_on_resume = ("grpo.dynamic_sampling_max_gen_batches",)
 
     @classmethod
@@ -112,7 +113,7 @@ class Grpo(RolloutAlgorithm[GrpoConfig]):
     def unused_settings(cls, settings: Settings) -> dict[str, str]:
         grpo: GrpoConfig = settings.at(cls.name)
         loss = _loss_config(settings)
-        unused = {}
+        unused = keys_of_others(LossFnConfig, cls.name)
         if not grpo.reward_shaping.enabled:
             unused["grpo.reward_shaping"] = "reward_shaping.enabled=false"
         if not grpo.use_dynamic_sampling:

@@ -19,7 +19,7 @@ MAX_LOG_RATIO = 20.0  # keeps exp() and its gradient finite
 
 
 class LossFnConfig(Section):
-    """The settings under `loss_fn`."""
+    """GRPO's settings under `loss_fn`."""
 
     reference_policy_kl_penalty: PositiveOrZero = 0.0
     """Weight of the KL term against the starting model. With 0 no reference model is kept."""
@@ -65,7 +65,7 @@ class PpoLoss:
         log_ratio = logprobs - old_logprobs
         if config.sequence_level_importance_ratios:
             log_ratio = sample_means(log_ratio, values["sample"])
-        ratio = _bounded(log_ratio).exp()
+        ratio = bounded(log_ratio).exp()
         low = 1 - config.ratio_clip_min
         high = 1 + config.ratio_clip_max
         clipped = (ratio > high) & (advantages > 0)
@@ -77,13 +77,13 @@ class PpoLoss:
 
         sampler_log_ratio = old_logprobs - values["sampler_logprobs"]
         if config.use_importance_sampling_correction:
-            loss = loss * _bounded(sampler_log_ratio).exp().clamp(max=config.truncated_importance_sampling_ratio)
+            loss = loss * bounded(sampler_log_ratio).exp().clamp(max=config.truncated_importance_sampling_ratio)
 
         kl = logprobs.new_zeros(logprobs.shape)
         if config.reference_policy_kl_penalty:
-            reference_log_ratio = _bounded(values["reference_logprobs"] - logprobs)
+            reference_log_ratio = bounded(values["reference_logprobs"] - logprobs)
             kl = reference_log_ratio.expm1() - reference_log_ratio
-            kl_weight = _bounded(logprobs - old_logprobs).exp() if config.use_on_policy_kl_approximation else 1
+            kl_weight = bounded(logprobs - old_logprobs).exp() if config.use_on_policy_kl_approximation else 1
             loss = loss + config.reference_policy_kl_penalty * kl * kl_weight
 
         metrics = {"kl": kl, "logprob_error": sampler_log_ratio.abs(), "clip_fraction": clipped}
@@ -99,5 +99,5 @@ def loss_weights(config: LossFnConfig, lengths: np.ndarray, max_length: int) -> 
     return np.ones(len(lengths)), int(lengths.sum())
 
 
-def _bounded(log_ratio: Tensor) -> Tensor:
+def bounded(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)

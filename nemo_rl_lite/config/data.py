@@ -16,7 +16,7 @@ class SourceConfig(Section):
     data_path: str | list[str] | None = None
     """A file, folder, glob, Hub id or Megatron `.bin`/`.idx` prefix, or a list of them."""
     subset: ForEachPath = None
-    """A Hub dataset's subset, such as `main`. This and the next seven take a list too, with a value for each path."""
+    """A Hub dataset's subset, such as `main`. This and the next nine take a list too, with a value for each path."""
     split: ForEachPath = None
     """The split of a Hub dataset, or of a folder whose files are named by split. Unset: `train` or `validation`."""
     input_key: ForEachPath = None
@@ -25,6 +25,10 @@ class SourceConfig(Section):
     """The column that holds the reply or the answer, such as `reward_model.ground_truth`. Unset: found by its name."""
     text_key: ForEachPath = None
     """The column that holds plain text, of which SFT trains every token. Unset: `text`, in rows with no prompt."""
+    chosen_key: ForEachPath = None
+    """In a preference pair, the column that holds the better reply. Unset: `chosen`."""
+    rejected_key: ForEachPath = None
+    """The column that holds the worse reply. Unset: `rejected`."""
     prompt_file: ForEachPath = None
     """This source's prompt file, or `none`. Unset: that of `data.default`."""
     system_prompt_file: ForEachPath = None

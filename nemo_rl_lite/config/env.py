@@ -4,9 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
+from nemo_rl_lite.config.scorer import RewardModelConfig
 from nemo_rl_lite.config.section import Count, CountOrZero, Home, Positive, Section
 
 DEFAULT_REWARDS = ["math"]
+REWARD_MODEL_NAME = "reward_model"
+"""Its name among the rewards."""
 
 
 class JudgeConfig(Section):
@@ -38,12 +41,14 @@ class EnvConfig(Section):
     environment_kwargs: dict[str, Any] = {}
     """Arguments for the class. With several environments, a mapping from each name to its arguments."""
     rewards: list[Home] = DEFAULT_REWARDS
-    """Each is a built-in's name, `module:function` or `file.py:function`. With an environment the default is none."""
+    """Each is a built-in's name, `module:function` or `file.py:function`. The default is none with an environment, with
+    a reward model, and in distillation."""
     reward_weights: list[float] | None = None
     """One weight for each reward. Unset: 1 each."""
     reward_kwargs: dict[str, dict[str, Any]] = {}
     """Arguments for reward functions, under each function's own name."""
     judge: JudgeConfig = JudgeConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
     tools: list[Home] = []
     """Python functions that the model may call, named like rewards."""
     timeout_seconds: Positive = 30.0
@@ -61,8 +66,20 @@ class EnvConfig(Section):
     @classmethod
     def _default_rewards(cls, given: Any) -> Any:
         if isinstance(given, dict) and given.get("rewards") is None:
-            return given | {"rewards": [] if given.get("environment") else DEFAULT_REWARDS}
+            reward_model = given.get("reward_model")
+            has_reward_model = isinstance(reward_model, dict) and reward_model.get("model_name")
+            return given | {"rewards": [] if given.get("environment") or has_reward_model else DEFAULT_REWARDS}
         return given
+
+    @property
+    def weighted_rewards(self) -> list[tuple[str, float]]:
+        """Each reward's name and weight, with any reward model last."""
+        rewards = list(zip(self.rewards, self.reward_weights or [1.0] * len(self.rewards), strict=True))
+        return [*rewards, (REWARD_MODEL_NAME, self.reward_model.weight)] if self.reward_model.model_name else rewards
+
+    @property
+    def gives_rewards(self) -> bool:
+        return bool(self.weighted_rewards or self.environment)
 
     @property
     def environments(self) -> dict[str, str | None]:

@@ -231,7 +231,7 @@ class PolicyConfig(Section):
     """Every sequence is padded to a multiple of this. Unset: `(2*CP if CP > 1 else 1) * (TP if SP else 1)`.
     A given value must be a multiple of that."""
     train_global_batch_size: Count | None = None
-    """Rows in one update. Unset: 32 for SFT, and all of a step's samples for GRPO."""
+    """Rows, pairs or samples in one update. Unset: 32, or all of a step's samples for an algorithm that samples."""
     max_grad_norm: Positive | None = 1.0
     """Clip the gradient to this norm; `null` for no clipping."""
     sequence_packing: SequencePackingConfig = SequencePackingConfig()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, create_model
+from pydantic import Field, create_model, model_validator
 
 from nemo_rl_lite.algorithms import ALGORITHMS
 from nemo_rl_lite.algorithms.base import Algorithm, LoopConfig, RolloutConfig, RowFormat
@@ -14,6 +14,7 @@ from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.config.env import EnvConfig
 from nemo_rl_lite.config.logger import LoggerConfig
 from nemo_rl_lite.config.policy import MegatronConfig, PolicyConfig
+from nemo_rl_lite.config.scorer import LAYOUT_KEYS, REWARD_MODEL, TEACHER, ScorerConfig
 from nemo_rl_lite.config.section import Home, Section
 
 
@@ -34,6 +35,16 @@ class SharedSettings(Section):
     cluster: ClusterConfig = ClusterConfig()
     checkpointing: CheckpointingConfig = CheckpointingConfig()
     logger: LoggerConfig = LoggerConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_default_reward(cls, given: Any) -> Any:
+        """An algorithm that learns from no reward gets none unasked."""
+        algorithm = ALGORITHMS.get(str(given.get("algorithm"))) if isinstance(given, dict) else None
+        env = given.get("env", {}) if algorithm and not algorithm.learns_from_rewards else None
+        if isinstance(env, dict) and env.get("rewards") is None:
+            return given | {"env": env | {"rewards": []}}
+        return given
 
     @property
     def algorithm_class(self) -> type[Algorithm[Any]]:
@@ -57,6 +68,18 @@ class SharedSettings(Section):
     def samples_apart(self) -> bool:
         """Whether samplers have workers of their own."""
         return bool(self.rollout) and not self.policy.generation.colocated.enabled
+
+    @property
+    def has_score_head(self) -> bool:
+        return self.row_format == RowFormat.SCORED_PAIRS
+
+    @property
+    def scorers(self) -> dict[str, ScorerConfig]:
+        """The models that run beside the policy, by the keys of their sections."""
+        keys = [key for key, section in self.algorithm_class.sections().items() if issubclass(section, ScorerConfig)]
+        if self.rollout and self.env.reward_model.model_name:
+            keys.append(REWARD_MODEL)
+        return {key: self.at(key) for key in keys}
 
     def at(self, key: str) -> Any:
         """Returns the value under a dotted key."""
@@ -125,6 +148,7 @@ MAY_CHANGE_ON_RESUME = (
     "policy.megatron_cfg.activation_checkpointing",
     "policy.dtensor_cfg",
     "policy.trust_remote_code",
+    *(f"{scorer}.{key}" for scorer in (TEACHER, REWARD_MODEL) for key in ("model_name", *LAYOUT_KEYS)),
 )
 
 

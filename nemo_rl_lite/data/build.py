@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from nemo_rl_lite.algorithms.base import RowFormat
+from nemo_rl_lite.data import pairs
 from nemo_rl_lite.data.cache.indexed_dataset import write_index
 from nemo_rl_lite.data.dataset import ROW_NUMBERS_FILE
 from nemo_rl_lite.data.formats.columns import JsonFloat
@@ -45,7 +46,7 @@ class Chunk:
     tokens: array = field(default_factory=lambda: array("i"))
     lengths: array = field(default_factory=lambda: array("i"))
     payloads: list[bytes] = field(default_factory=list)
-    """For each row, its loss mask, or for a prompt its pickled content, columns and any `Prompt.start`."""
+    """For each row: its loss mask, a pair's flags, or a prompt's pickled content, columns and any `Prompt.start`."""
     kept: bytearray = field(default_factory=bytearray)
     """For each record, whether it gave a row."""
     columns: set[str] = field(default_factory=set)
@@ -88,6 +89,8 @@ class EncodeJob:
     max_length: int
     cut: bool
     environments: Mapping[str, EnvironmentNeeds] = field(default_factory=dict)
+    pad_token_id: int | None = None
+    """That of a model with a score head."""
 
     def encode(self, records: list[Record]) -> Chunk:
         chunk = Chunk()
@@ -113,6 +116,14 @@ class EncodeJob:
             chunk.columns.update(row.columns)
             is_empty = not tokens
             is_overlong = len(tokens) >= self.max_length
+        elif self.row_format.holds_pairs:
+            pair, longest = self._pair(row)
+            tokens = [*pair.tokens[0], *pair.tokens[1]]
+            payload = pair.flags
+            is_overlong = longest > self.max_length
+            is_empty = not is_overlong and not all(1 in mask for mask in pair.masks)
+            if not is_overlong and not is_empty:
+                pairs.check_sides_differ(pair)
         else:
             tokens, mask = self.encoder.sample(row)
             is_overlong = len(tokens) > self.max_length
@@ -134,10 +145,18 @@ class EncodeJob:
             chunk.payloads.append(payload)
             chunk.kept[-1] = True
 
+    def _pair(self, row: Row) -> tuple[pairs.EncodedPair, int]:
+        """Also returns the length of the longer side."""
+        if self.row_format == RowFormat.PREFERENCES:
+            pair = pairs.encode_replies(self.encoder, row)
+            return pair, max(map(len, pair.tokens))
+        pair = pairs.encode_for_scores(self.encoder, row, self.pad_token_id)
+        return pair, max(map(len, pair.tokens)) - 1  # the last token only marks the score's place
+
     def _prompt(self, row: Row, record: Record) -> tuple[list[int], bytes]:
         stored: tuple[Any, ...] = (row.prompt, row.columns)
-        if row.environment:
-            needs = self.environments.get(row.environment)
+        if row.environment or self.source.env.reward_model.model_name:
+            needs = self.environments.get(row.environment or "")
             if needs:
                 show_tools(row, needs)
             stored += (episode_start(row, record.values, self.source, needs),)
@@ -195,8 +214,8 @@ def progress_bar(name: str, total: int) -> Iterator[Callable[[int], None]]:
 def _drop_reasons(job: EncodeJob) -> dict[str, str]:
     return {
         "overlong": f"too long for policy.max_total_sequence_length={job.max_length}",
-        "empty": "with no reply to train on" if job.row_format == RowFormat.DEMONSTRATIONS else "with no prompt",
-        "marked": "labelled as bad",
+        "empty": "with no prompt" if job.row_format == RowFormat.PROMPTS else "with no reply to train on",
+        "marked": "as ties or for lack of a prompt" if job.row_format.holds_pairs else "labelled as bad",
     }
 
 

@@ -25,7 +25,7 @@ def check_data(settings: Settings) -> list[ConfigIssue]:
         *_check_split(settings, "train"),
         *_check_split(settings, "validation"),
         *_check_options(settings),
-        *_check_tokenizer(settings),
+        *check_tokenizer(settings),
         *_check_prompt_files(settings),
     ]
 
@@ -95,7 +95,7 @@ def _check_split(settings: Settings, role: Role) -> Iterator[ConfigIssue]:
     corpora = [source for source in sources if source.kind == "megatron"]
     if corpora and settings.row_format != RowFormat.DEMONSTRATIONS:
         fix = "train on it with algorithm=sft; eval needs prompts too."
-        yield _issue(settings, f"{key}.data_path", "A Megatron corpus has no prompts to sample from.", fix)
+        yield _issue(settings, f"{key}.data_path", "A Megatron corpus has no prompts.", fix)
     if corpora and len(corpora) < len(sources):
         rule = "Megatron corpora blend only with each other."
         yield _issue(settings, f"{key}.data_path", rule, "list corpora alone, or none.")
@@ -159,12 +159,14 @@ def _check_options(settings: Settings) -> Iterator[ConfigIssue]:
         yield _issue(settings, "data.train.split_validation_size", rule, fix)
     if data.overlong_rows == "cut" and settings.row_format != RowFormat.DEMONSTRATIONS:
         rule = "A prompt that is cut is another question, so only SFT cuts rows."
+        if settings.row_format.holds_pairs:
+            rule = "A reply that is cut may lose what made it the better one, so only SFT cuts rows."
         yield _issue(settings, "data.overlong_rows", rule, "set it to drop.")
     if data.cache_dir and Path(data.cache_dir).expanduser().is_file():
         yield _issue(settings, "data.cache_dir", "This is a file.", "give a folder, or a path where one can be made.")
 
 
-def _check_tokenizer(settings: Settings) -> Iterator[ConfigIssue]:
+def check_tokenizer(settings: Settings) -> Iterator[ConfigIssue]:
     tokenizer = settings.policy.tokenizer
     key = "policy.tokenizer"
     if tokenizer.name:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nemo_rl_lite.data import pairs
 from nemo_rl_lite.data.cache.indexed_dataset import IndexedDataset
 from nemo_rl_lite.data.cache.store import digest
 from nemo_rl_lite.data.prompt import Prompt
@@ -33,7 +34,7 @@ class Part:
         self.highest_token: int = metadata["highest_token"]
 
     def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """The row's tokens, and its mask or its pickled prompt."""
+        """The row's tokens, and its mask, a pair's flags or its pickled prompt."""
         raise NotImplementedError
 
     def source_of(self, index: int) -> str:
@@ -89,6 +90,10 @@ class Dataset:
     def sample(self, index: int) -> Sample:
         tokens, mask = self._read(index)
         return Sample(tokens, mask.astype(bool))
+
+    def pair(self, index: int, group: int) -> list[Sample]:
+        """Returns the chosen sample and the rejected one, as this group."""
+        return pairs.samples_of(*self._read(index), group)
 
     def prompt(self, index: int) -> Prompt:
         tokens, payload = self._read(index)

@@ -38,6 +38,8 @@ class PreparedData:
     reports: dict[Role, list[SourceReport]] = field(default_factory=dict)
     """One for each source."""
     other_warnings: list[str] = field(default_factory=list)
+    reward_model_notes: list[str] = field(default_factory=list)
+    """How any reward model reads conversations."""
 
     @property
     def warnings(self) -> list[str]:
@@ -156,6 +158,13 @@ class _Loader:
         if has_environment:
             needs = {name: asdict(one) for name, one in self.environments.items()}
             recipe += (sorted(source.env.environments), source.env.names_environments, source.env_name, needs)
+        has_reward_model = bool(source.env.reward_model.model_name)
+        if has_reward_model:  # it reads all of each prompt, so more of that is stored
+            recipe += ("for a reward model",)
+        score_head = self.plan.model.score_head
+        pad_token_id = self.tokenizer.padding_for(score_head) if score_head else None
+        if source.holds_pairs:
+            recipe += (source.chosen_key, source.rejected_key, pad_token_id)
         location = (source.path if on_hub else source.local, source.subset, split)
         hub_dataset = cache(lambda: load_hub_dataset(source))
         input_hashes: tuple[Any, ...] = ()
@@ -174,17 +183,17 @@ class _Loader:
             return legacy_recipe, *hash_inputs(lambda: format_1.files_of(source))
 
         def build(folder: Path) -> dict[str, Any]:
-            job = EncodeJob(source, self.encoder, *options, self.environments)
+            job = EncodeJob(source, self.encoder, *options, self.environments, pad_token_id)
             records = _hub_records(source, hub_dataset()) if on_hub else _file_records(source)
             metadata = build_rows(folder, job, records)
             metadata["remarks"] = [(note, None) for note in _file_notes(source)] + metadata["remarks"]
             notes = self.tokenizer.notes + [note for note, _ in metadata["remarks"]]
-            differs_from_format_1 = has_environment or any(note.new_in_v2 for note in notes)
+            differs_from_format_1 = has_environment or source.holds_pairs or any(note.new_in_v2 for note in notes)
             metadata["identity"] = None if differs_from_format_1 else digest((legacy_recipe, *input_hashes))
             return metadata
 
         has_new_settings = any(prompt_texts) or source.leave_out or data.rows_hold_markers is not None
-        may_be_legacy = not (has_new_settings or has_environment)
+        may_be_legacy = not (has_new_settings or has_environment or has_reward_model)
         legacy = LegacyKey((legacy_recipe, *location), legacy_content) if may_be_legacy else None
         folder, metadata = self.cache.entry(source.path, (recipe, *location), content, build, legacy)
         files = [] if on_hub or self.cache.fast else source.files()

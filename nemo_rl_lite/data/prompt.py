@@ -21,7 +21,7 @@ class Prompt:
     row: int | None = None
     """Its place there, from 0, with dropped rows counted. A cache of format 1 may not know it."""
     start: dict[str, Any] | None = None
-    """With `env.environment`: the `environment`'s name, the `row` for its `reset`, and what else is `rendered`."""
+    """With an environment or a reward model: the `environment`, the `row` for `reset`, and what else is `rendered`."""
 
     @property
     def environment(self) -> str | None:

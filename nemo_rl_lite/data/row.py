@@ -6,6 +6,11 @@ from typing import Any, NamedTuple
 type Message = dict[str, Any]
 
 
+def as_messages(text: str | list[Message], role: str) -> list[Message]:
+    """A string stands for one turn of this role."""
+    return [{"role": role, "content": text}] if isinstance(text, str) else text
+
+
 class Note(NamedTuple):
     """A note on something that was done to a row. The run's summary counts the rows that have each note."""
 
@@ -29,6 +34,8 @@ class Row:
     prompt: str | list[Message]
     """A conversation to sample from lacks its last reply. One to train on is all in `reply`, so each turn trains."""
     reply: str | list[Message] = ""
+    rejected: str | list[Message] = field(default="", kw_only=True)
+    """In a preference pair, the reply that is worse than `reply`."""
     is_text: bool = False
     """Plain text to train on, which is in `reply`."""
     system: str = ""

@@ -14,7 +14,7 @@ from nemo_rl_lite.data.formats.columns import normalize_name
 from nemo_rl_lite.data.splits import FORMATS, Selection, data_files, file_format, select
 from nemo_rl_lite.errors import UserError
 
-KEYS = ("input_key", "output_key", "text_key")
+KEYS = ("input_key", "output_key", "text_key", "chosen_key", "rejected_key")
 PROMPT_FILES = ("prompt_file", "system_prompt_file")
 PER_PATH = ("subset", "split", *KEYS, *PROMPT_FILES, "env_name")
 
@@ -40,6 +40,9 @@ class Source:
     has_own_rewards: bool = False
     """Whether there is an environment, a judge or a reward of the user's own, which may read any column."""
     rewards_take_answer: bool = True
+    chosen_key: str | None = None
+    rejected_key: str | None = None
+    holds_pairs: bool = False
 
     @cached_property
     def keys(self) -> dict[str, str]:
@@ -128,7 +131,8 @@ def sources_of(settings: Settings, role: Role) -> list[Source]:
         for name in PROMPT_FILES:
             file = own[name] or getattr(settings.data.default, name)
             own[name] = file if file and file.lower() != "none" else None
-        sources.append(Source(role, path, **own, env=env, leave_out=leave_out, has_own_rewards=has_own_rewards))
+        own |= {"has_own_rewards": has_own_rewards, "holds_pairs": settings.row_format.holds_pairs}
+        sources.append(Source(role, path, **own, env=env, leave_out=leave_out))
     return sources
 
 

@@ -19,12 +19,14 @@ from nemo_rl_lite.driver.run_directory import MODEL
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import hf_writer, hub
 from nemo_rl_lite.models.architecture import Architecture
-from nemo_rl_lite.models.families import read_architecture
+from nemo_rl_lite.models.families import read_architecture, read_json
 from nemo_rl_lite.models.fingerprint import model_fingerprint
 from nemo_rl_lite.models.hf_reader import HFWeightReader, carried_tensors
+from nemo_rl_lite.models.score_head import is_classifier
 from nemo_rl_lite.storage import atomic_files, checksums
 
 PREFIX = "weights/"
+CONFIG = "model/config.json"
 ALWAYS_FLOAT32 = (".e_score_correction_bias", ".A_log", ".dt_bias", ".D")
 """As in the workers, whatever the precision."""
 
@@ -43,7 +45,7 @@ def export(checkpoint: Path, folder: Path, base_model: str | None = None) -> Non
     dtype = getattr(torch, identity["policy.precision"])
     uses_lora = identity["policy.megatron_cfg.peft.enabled"]
     is_of_dtensor = state.get("backend") == DTENSOR_BACKEND.name
-    model = None if is_of_dtensor else read_architecture(checkpoint / "model/config.json")
+    model = None if is_of_dtensor else read_architecture(checkpoint / CONFIG, _has_score_head(checkpoint))
     needs_base = not model or uses_lora or model.names.carried
     if base_model and not needs_base:
         raise UserError(f"--base-model is for LoRA, and {checkpoint} holds the whole model.")
@@ -68,6 +70,10 @@ def export(checkpoint: Path, folder: Path, base_model: str | None = None) -> Non
         alpha = identity["policy.megatron_cfg.peft.alpha"]
         base_tensors = chain(_base_tensors(model, base_folder, dtype), carried)
         hf_writer.write_adapted(model, base_tensors, adapters, alpha, hub.pinned(name), tmp_dir)
+
+
+def _has_score_head(checkpoint: Path) -> bool:
+    return is_classifier(read_json(checkpoint / CONFIG))
 
 
 class _StoredWeights:
@@ -97,7 +103,8 @@ def _export_modules(checkpoint: Path, state: dict[str, Any], base_name: str, bas
     identity = state["identity"]
     dtype = getattr(torch, identity["policy.precision"])
     weights = _StoredWeights(checkpoint)
-    skeleton = build_skeleton(ModelSource(base_name, base_folder, state["runs_remote_code"]), dtype)
+    source = ModelSource(base_name, base_folder, state["runs_remote_code"], _has_score_head(checkpoint))
+    skeleton = build_skeleton(source, dtype)
     with ExitStack() as stack:
         files = ModelFiles(skeleton, base_folder, stack)
         if not identity["policy.megatron_cfg.peft.enabled"]:

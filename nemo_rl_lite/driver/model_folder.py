@@ -8,7 +8,9 @@ from typing import Any
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import families, hub
+from nemo_rl_lite.models.score_head import as_classifier
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.storage.manifest import json_object
 
 PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 """A server that loads a model with a vision tower needs these too."""
@@ -30,8 +32,29 @@ def save_config_and_tokenizer(plan: Plan, tokenizer: Tokenizer, folder: Path) ->
                 shutil.copyfile(file, folder / file.name)
     else:
         config = families.for_export(families.read_config(source / "config.json"))
+    tokenizer.save(folder)
+    head = plan.model.score_head
+    if head:
+        config = as_classifier(config, head, tokenizer.padding_for(head))
+        _add_pad_token(tokenizer, tokenizer.padding_for(head), folder)
+    else:
+        _save_generation_config(tokenizer, source, folder)
     (folder / "config.json").write_text(json.dumps(_with_precision(config, plan.precision), indent=2))
+    if "vision_config" in config:
+        for file in filter(None, (hub.find_file(plan.model_name, name) for name in PROCESSOR_FILES)):
+            shutil.copyfile(file, folder / file.name)
 
+
+def _add_pad_token(tokenizer: Tokenizer, token_id: int | None, folder: Path) -> None:
+    """A tokenizer without one cannot pad a batch for the score head."""
+    if tokenizer.pad_token_id is None and token_id is not None:
+        file = folder / "tokenizer_config.json"
+        file.write_text(
+            json.dumps(json_object(file) | {"pad_token": tokenizer.backend.id_to_token(token_id)}, indent=2)
+        )
+
+
+def _save_generation_config(tokenizer: Tokenizer, source: Path, folder: Path) -> None:
     generation_file = folder / "generation_config.json"
     generation = {}
     if (source / generation_file.name).is_file():
@@ -41,10 +64,6 @@ def save_config_and_tokenizer(plan: Plan, tokenizer: Tokenizer, folder: Path) ->
     if tokenizer.stop_token_ids:
         generation["eos_token_id"] = sorted(tokenizer.stop_token_ids)
     generation_file.write_text(json.dumps(generation, indent=2))
-    tokenizer.save(folder)
-    if "vision_config" in config:
-        for file in filter(None, (hub.find_file(plan.model_name, name) for name in PROCESSOR_FILES)):
-            shutil.copyfile(file, folder / file.name)
 
 
 def _with_precision(config: dict[str, Any], precision: str) -> dict[str, Any]:

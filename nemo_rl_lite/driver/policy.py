@@ -13,6 +13,7 @@ from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.driver.generation_client import GenerationClient
 from nemo_rl_lite.driver.model_folder import refuse_starting_model, save_config_and_tokenizer
 from nemo_rl_lite.driver.samplers.pool import SamplerPool
+from nemo_rl_lite.driver.scorer import Scorer
 from nemo_rl_lite.driver.train_client import PlacedBatch, TrainClient
 from nemo_rl_lite.driver.worker_group import WorkerGroup
 from nemo_rl_lite.models import hub
@@ -35,6 +36,8 @@ class Policy:
         self.training = TrainClient(plan, workers)
         self.samplers = SamplerPool(self.training) if plan.samplers else None
         self.generation = GenerationClient(plan, workers, self.samplers)
+        self.scorers = {key: Scorer(scorer, workers.scorers[key]) for key, scorer in plan.scorers.items()}
+        """Any teacher and any reward model, by the keys of their settings."""
         self.full_distribution = SamplingParams(plan.model.vocab_size)
         """The model's own distribution: every output row, at temperature 1."""
         config = plan.settings.policy.generation
@@ -115,14 +118,24 @@ class Policy:
 
         With `whole_groups` a group is never split, so the loss can compare its samples.
         """
-        placed = samples if isinstance(samples, PlacedBatch) else self.place(samples, whole_groups)
-        if whole_groups and not placed.whole_groups:
-            raise ValueError("These samples were placed with their groups split. Pass whole_groups to place as well.")
+        placed = self._placed(samples, whole_groups)
         distribution = distribution or self.full_distribution
         return self.training.train_step(placed, loss, learning_rate, distribution, denominator)
 
+    def evaluate(
+        self,
+        samples: Samples | PlacedBatch,
+        loss: Loss,
+        distribution: SamplingParams | None = None,
+        denominator: float | None = None,
+        whole_groups: bool = False,
+    ) -> dict[str, float]:
+        """Returns the loss and its metrics as `train_step` would, and makes no update."""
+        placed = self._placed(samples, whole_groups)
+        return self.training.evaluate(placed, loss, distribution or self.full_distribution, denominator)
+
     def export_hf(self, folder: Path | str) -> None:
-        """Writes a folder that `AutoModelForCausalLM` and `AutoTokenizer` load. It appears whole or not at all."""
+        """Writes a folder that transformers loads, with the tokenizer. It appears whole or not at all."""
         refuse_starting_model(self.plan, Path(folder))
         with atomic_dir(Path(folder).absolute()) as tmp_dir:
             self.training.export_weights(tmp_dir, hub.pinned(self.plan.model_name))
@@ -142,6 +155,12 @@ class Policy:
         """Ends any samplers that run apart. Whoever started the workers calls it, before ending those."""
         if self.samplers:
             self.samplers.close()
+
+    def _placed(self, samples: Samples | PlacedBatch, whole_groups: bool) -> PlacedBatch:
+        placed = samples if isinstance(samples, PlacedBatch) else self.place(samples, whole_groups)
+        if whole_groups and not placed.whole_groups:
+            raise ValueError("These samples were placed with their groups split. Pass whole_groups to place as well.")
+        return placed
 
     @cached_property
     def _encoder(self) -> Encoder:

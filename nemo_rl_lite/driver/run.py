@@ -21,7 +21,7 @@ from nemo_rl_lite.driver.rollout.pooled_runner import PooledRunner
 from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
 from nemo_rl_lite.driver.rollout.runner import RolloutRunner
 from nemo_rl_lite.driver.rollout.source import RolloutSource
-from nemo_rl_lite.driver.run_directory import RunDirectory, identity_of
+from nemo_rl_lite.driver.run_directory import POLICY, RunDirectory, identity_of
 from nemo_rl_lite.driver.stop_requests import StopRequests, as_interrupt
 from nemo_rl_lite.driver.tracking import summary
 from nemo_rl_lite.driver.tracking.console import say, warn
@@ -96,13 +96,14 @@ def prepared(
     host_memory.check_this_machine(plan)
     with directory.locked():
         directory.check_room()
-        weights = None if settings.dry_run else hub.fetch_weights_meanwhile(plan.model_name)
+        models = {} if settings.dry_run else {POLICY: plan, **plan.scorers}
+        downloads = {key: hub.fetch_weights_meanwhile(one.model_name) for key, one in models.items()}
         plan = directory.with_stored_sizes(directory.with_stored_tokenizer(plan))
         if meanwhile and not settings.dry_run and not directory.finished_steps:
             meanwhile(plan)
         data = checked_data(plan)
-        model_folder = weights.result() if weights else None
-        identity = identity_of(plan, data, model_fingerprint(model_folder) if model_folder else None)
+        folders = {key: download.result() for key, download in downloads.items()}
+        identity = identity_of(plan, data, {key: model_fingerprint(folder) for key, folder in folders.items()})
         directory.check_identity(identity, data, settings.data.resume_with_new_tokens)
         facts = summary.plan_facts(plan, data)
         digests = functions.digests(settings.env.code if settings.rollout else [])
@@ -116,9 +117,9 @@ def prepared(
         if announce:
             say(summary.summary(plan, facts))
             warnings = list(data.warnings)
-            if model_folder:
-                warnings += unread_tensors(plan, model_folder)
-                warnings += untrained_ends(plan, data.tokenizer, model_folder)
+            if folders:
+                warnings += unread_tensors(plan, folders[POLICY])
+                warnings += untrained_ends(plan, data.tokenizer, folders[POLICY])
             for warning in warnings:
                 warn(f"{warning}.")
         yield ready

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from nemo_rl_lite.algorithms.base import RowFormat
 from nemo_rl_lite.config.aliases import MEGATRON_KEYS
 from nemo_rl_lite.config.recipe_text import as_recipe
+from nemo_rl_lite.config.scorer import REWARD_MODEL, TEACHER
 from nemo_rl_lite.config.settings import MAY_CHANGE_ON_RESUME, is_under, leaves
 from nemo_rl_lite.data.prepare import PreparedData
 from nemo_rl_lite.driver import output_checks
@@ -20,26 +21,34 @@ from nemo_rl_lite.driver.tracking import lines
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import hub
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.preflight.memory import scorers_bytes
+from nemo_rl_lite.protocol.types import Sample
 from nemo_rl_lite.storage import atomic_files
 
 FORMAT = 1
 """Of run.json, and of the plan, preview, metrics and samples beside it."""
 PREVIEW_ROWS = 20
-# These two are shown to users, and are also keys in every stored run.json and checkpoint.json.
+POLICY = "policy"
+# These are shown to users, and are also keys in every stored run.json and checkpoint.json.
 MODEL = "the model (policy.model_name)"
+MODELS = {
+    POLICY: MODEL,
+    TEACHER: "the teacher (teacher.model_name)",
+    REWARD_MODEL: "the reward model (env.reward_model.model_name)",
+}
 ROWS = "the training rows (data.train, the tokenizer or its template)"
 
 
-def identity_of(plan: Plan, data: PreparedData, model_fingerprint: str | None) -> dict[str, Any]:
-    """Returns all that must stay the same when a run resumes. A dry run has no `model_fingerprint`."""
+def identity_of(plan: Plan, data: PreparedData, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+    """Returns all that must stay the same when a run resumes. A dry run has no `fingerprints` of its models."""
     keys = [key for key in leaves() if not any(is_under(key, prefix) for prefix in MAY_CHANGE_ON_RESUME)]
     identity = {key: plan.settings.at(key) for key in keys if key not in MEGATRON_KEYS}
     identity["policy.precision"] = plan.precision
     identity["policy.max_total_sequence_length"] = plan.max_length
     identity["policy.train_global_batch_size"] = plan.batch_size
     identity[ROWS] = data.train.fingerprint
-    if model_fingerprint:
-        identity[MODEL] = model_fingerprint
+    if fingerprints:
+        identity |= {label: fingerprints.get(key) for key, label in MODELS.items()}
     return identity
 
 
@@ -183,7 +192,7 @@ class RunDirectory:
         atomic_files.write_text(self.folder / "run.json", json.dumps(self._read("run.json") | fields, indent=2))
 
     def _describe_change(self, key: str, before: Any, now: Any) -> str:
-        if key not in (MODEL, ROWS):
+        if key not in (*MODELS.values(), ROWS):
             return f"{key} was {before}, and is now {now}"
         # Their values are fingerprints, which would tell a user nothing.
         started_from = self._read("plan.json").get("model")
@@ -212,12 +221,23 @@ class RunDirectory:
         return content
 
 
-def preview_row(plan: Plan, data: PreparedData, row: int) -> dict[str, list[int]]:
+def preview_row(plan: Plan, data: PreparedData, row: int) -> dict[str, Any]:
+    """A pair's is that of its chosen side, with the other under `rejected`."""
+    if plan.settings.row_format.holds_pairs:
+        chosen, rejected = data.train.pair(row, group=0)
+        return _preview(plan, chosen) | {"rejected": _preview(plan, rejected)}
     if plan.settings.row_format == RowFormat.DEMONSTRATIONS:
-        sample = data.train.sample(row)
-        return {"token_ids": sample.tokens.tolist(), "loss_mask": sample.mask.astype(int).tolist()}
+        return _preview(plan, data.train.sample(row))
     tokens = data.train.prompt(row).tokens.tolist()
     return {"token_ids": tokens, "loss_mask": [0] * len(tokens)}
+
+
+def _preview(plan: Plan, sample: Sample) -> dict[str, list[int]]:
+    tokens = sample.tokens.tolist()
+    mask = sample.mask.astype(int).tolist()
+    if plan.model.score_head:  # the mask then shows the token that the head reads
+        return {"token_ids": tokens[:-1], "loss_mask": mask[1:]}
+    return {"token_ids": tokens, "loss_mask": mask}
 
 
 def _sized_for(plan: Plan) -> dict[str, Any]:
@@ -225,4 +245,6 @@ def _sized_for(plan: Plan) -> dict[str, Any]:
     sized_for = asdict(plan.layout) | asdict(plan.padding) | hardware | {"activation_checkpointing": plan.recomputes}
     if plan.samplers:  # then the trainers have no KV cache
         sized_for["colocated"] = False
+    if plan.scorers:  # they take room on the same devices
+        sized_for["scorers"] = scorers_bytes(plan)
     return sized_for | {"dtensor_cfg": plan.settings.policy.dtensor_cfg.model_dump()} if plan.traced else sized_for

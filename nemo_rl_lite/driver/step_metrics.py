@@ -105,5 +105,5 @@ def _forward_flops(model: Architecture, batch: Batch) -> float:
     matrices = tokens * model.active_parameters
     attention = len(model.layers_with(Block.ATTENTION)) * 2 * attended_pairs * model.heads * model.head_size
     recurrence = tokens * len(model.recurrent.layers) * model.recurrent.multiply_adds if model.recurrent else 0
-    head = int(batch.trained_lengths.sum()) * model.vocab_size * model.hidden_size
+    head = int(batch.trained_lengths.sum()) * model.head_rows * model.hidden_size
     return 2.0 * (matrices + attention + recurrence + head)

@@ -6,7 +6,7 @@ from nemo_rl_lite.planning.plan import Plan
 
 
 def check_length(plan: Plan, length: int) -> None:
-    if length > plan.max_length:
+    if length - bool(plan.model.score_head) > plan.max_length:  # there, the last token only marks the score's place
         raise ValueError(f"A sequence of {length} tokens is over policy.max_total_sequence_length={plan.max_length}.")
 
 

@@ -1,7 +1,7 @@
 """Shares training out among the DP ranks. No result depends on how many there are."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -77,14 +77,19 @@ class TrainClient:
             self.workers.submit(ranks, TrainCalls.logprobs, shard, sampling, reference)
             for ranks, shard in zip(self._dp_ranks, placed.shards, strict=True)
         ]
-        samples = placed.batch.to_samples()
-        aligned = [np.zeros(sample.length, np.float32) for sample in samples]
-        for indices, logprobs in zip(placed.indices, self.workers.wait_all(futures), strict=True):
-            assert logprobs is not None
-            ends = placed.batch.trained_lengths[indices].cumsum()
-            for index, part in zip(indices, np.split(logprobs, ends), strict=False):
-                aligned[index][samples[index].mask] = part
-        return aligned
+        return _by_sample(placed, [logprobs for logprobs in self.workers.wait_all(futures) if logprobs is not None])
+
+    def top_logprobs(
+        self, placed: PlacedBatch, sampling: SamplingParams, count: int
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Returns in the same way the likeliest ids in each token's place, as [tokens, count], and their log-probs."""
+        self._check_pass(placed, sampling, reference=False)
+        futures = [
+            self.workers.submit(ranks, TrainCalls.top_logprobs, shard, sampling, count)
+            for ranks, shard in zip(self._dp_ranks, placed.shards, strict=True)
+        ]
+        ids, logprobs = zip(*filter(None, self.workers.wait_all(futures)), strict=True)
+        return _by_sample(placed, ids), _by_sample(placed, logprobs)
 
     def store_logprobs(
         self, batches: Sequence[PlacedBatch], name: str, sampling: SamplingParams, reference: bool
@@ -102,11 +107,7 @@ class TrainClient:
     def train_step(
         self, placed: PlacedBatch, loss: Loss, learning_rate: float, sampling: SamplingParams, denominator: float | None
     ) -> Update:
-        tokens = int(placed.batch.trained_lengths.sum())
-        if not tokens:
-            raise ValueError("These samples have no trained token.")
-        self._check_pass(placed, sampling, reference=False)
-        _check_candidates(HeadNeeds.of(loss), placed.batch, sampling)
+        tokens = self._check_loss(placed, loss, sampling)
         denominator = denominator or tokens
         loss = self.workers.put(loss)
         stored = sorted(placed.stored)
@@ -116,11 +117,19 @@ class TrainClient:
         ]
         updates = self.workers.wait_all(futures)
         self.updates += 1
-        sums: Counter[str] = Counter()
-        for update in updates:
-            sums.update(update.metrics)
-        means = {name: total / (denominator if name == "loss" else tokens) for name, total in sums.items()}
+        means = _means([update.metrics for update in updates], denominator, tokens)
         return replace(updates[0], figures=means, optimizer_seconds=max(update.optimizer_seconds for update in updates))
+
+    def evaluate(
+        self, placed: PlacedBatch, loss: Loss, sampling: SamplingParams, denominator: float | None
+    ) -> dict[str, float]:
+        tokens = self._check_loss(placed, loss, sampling)
+        loss = self.workers.put(loss)
+        futures = [
+            self.workers.submit(ranks, TrainCalls.evaluate, shard, sorted(placed.stored), sampling, loss)
+            for ranks, shard in zip(self._dp_ranks, placed.shards, strict=True)
+        ]
+        return _means(self.workers.wait_all(futures), denominator or tokens, tokens)
 
     def export_weights(self, folder: Path, base_model: str) -> None:
         self.workers.call_all(TrainCalls.export_weights, folder, base_model)
@@ -157,11 +166,41 @@ class TrainClient:
         yield
         self.workers.wait_all([self.workers.submit([0], TrainCalls.stop_profile, file)])
 
+    def _check_loss(self, placed: PlacedBatch, loss: Loss, sampling: SamplingParams) -> int:
+        """Returns the number of trained tokens."""
+        tokens = int(placed.batch.trained_lengths.sum())
+        if not tokens:
+            raise ValueError("These samples have no trained token.")
+        self._check_pass(placed, sampling, reference=False)
+        needs = HeadNeeds.of(loss)
+        if self.plan.model.score_head and (needs.candidates or needs.entropy):
+            raise ValueError("A model with a score head has no distribution over tokens for this loss to read.")
+        _check_candidates(needs, placed.batch, sampling)
+        return tokens
+
     def _check_pass(self, placed: PlacedBatch, sampling: SamplingParams, reference: bool) -> None:
         if reference and not (self.plan.keeps_reference or self.plan.uses_lora):
             raise ValueError("No reference model is kept: loss_fn.reference_policy_kl_penalty is 0.")
         if placed.largest_trained_id >= sampling.vocab_size:
             raise ValueError(f"A trained token's id is not below {sampling.vocab_size}.")
+
+
+def _by_sample(placed: PlacedBatch, by_shard: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Takes each shard's results for its trained tokens, and returns each sample's for all its tokens."""
+    samples = placed.batch.to_samples()
+    aligned = [np.zeros((sample.length, *by_shard[0].shape[1:]), by_shard[0].dtype) for sample in samples]
+    for indices, results in zip(placed.indices, by_shard, strict=True):
+        ends = placed.batch.trained_lengths[indices].cumsum()
+        for index, part in zip(indices, np.split(results, ends), strict=False):
+            aligned[index][samples[index].mask] = part
+    return aligned
+
+
+def _means(sums_by_dp_rank: Sequence[Mapping[str, float]], denominator: float, tokens: int) -> dict[str, float]:
+    totals: Counter[str] = Counter()
+    for sums in sums_by_dp_rank:
+        totals.update(sums)
+    return {name: total / (denominator if name == "loss" else tokens) for name, total in totals.items()}
 
 
 def _check_candidates(needs: HeadNeeds, batch: Batch, sampling: SamplingParams) -> None:

@@ -32,7 +32,7 @@ class Future[Result]:
 
 
 class WorkerGroup(ABC):
-    """The trainers' ranks, or one sampler's. A subclass carries the calls, and each rank takes one at a time."""
+    """The trainers' ranks, a sampler's or a scorer's. A subclass carries the calls, one at a time for each rank."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -40,6 +40,8 @@ class WorkerGroup(ABC):
         """False after an error that may have left the ranks out of step with each other, or one of them dead."""
         self.sampler_launcher: SamplerLauncher | None = None
         """The trainers of a plan with samplers apart have one."""
+        self.scorers: dict[str, WorkerGroup] = {}
+        """The trainers have one for each of `Plan.scorers`."""
         self._future_of: dict[int, Future[Any]] = {}
 
     def put[Value](self, value: Value) -> Value:

@@ -32,7 +32,8 @@ def write_settings(plan: Plan, file: Path) -> None:
     file.parent.mkdir(exist_ok=True)
     atomic_files.write_text(file, json.dumps(settings, indent=2))
     # A branch may move, on the hub or in the cache, while the job waits for its turn.
-    commits = hub.commits([plan.model_name, plan.settings.policy.tokenizer.name])
+    models = [plan, *plan.scorers.values()]
+    commits = hub.commits(name for one in models for name in (one.model_name, one.settings.policy.tokenizer.name))
     atomic_files.write_text(file.with_suffix(COMMITS_SUFFIX), json.dumps(commits, indent=2))
 
 

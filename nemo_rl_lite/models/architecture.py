@@ -6,6 +6,8 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Literal
 
+from nemo_rl_lite.models.score_head import ScoreHead
+
 
 class Block(Enum):
     """What a layer is made of. Each block has a norm before it, and its output is added to its input."""
@@ -191,6 +193,12 @@ class Architecture:
     """The height and width of the blocks that share a scale, if the stored weights are FP8."""
     stores_mtp_layer: bool = False
     """The files may hold one more layer, or tensors under `mtp`, for multi-token prediction. They are not read."""
+    score_head: ScoreHead | None = None
+    """Set if the model gives a score, and no logits."""
+
+    @property
+    def head_rows(self) -> int:
+        return 1 if self.score_head else self.vocab_size
 
     @cached_property
     def blocks(self) -> tuple[tuple[Block, ...], ...]:
@@ -274,4 +282,4 @@ class Architecture:
     @property
     def parameters(self) -> int:
         layers = sum(self.dense_parameters(layer) + self.expert_parameters(layer) for layer in range(self.layers))
-        return layers + self.vocab_size * self.hidden_size * (1 if self.tied_head else 2)
+        return layers + self.hidden_size * (self.vocab_size + (0 if self.tied_head else self.head_rows))

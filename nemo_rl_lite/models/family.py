@@ -22,6 +22,8 @@ class Family:
     """Other types that name the very same architecture. Their models are read, and exported, as `model_type`."""
     transformers_type: str | None = None
     """For a type that transformers lacks: one that it has, whose config class can read this family's RoPE settings."""
+    classifier: str | None = None
+    """Its class for sequence classification in transformers. Without one it cannot be a reward model."""
     defaults: Config = field(default_factory=dict)
     """The values that its config class in transformers assumes for keys that are left out."""
     flatten_config: Callable[[Config], Config] = lambda config: config

@@ -63,7 +63,8 @@ class HFWeightReader:
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yields all of the language model's tensors, dequantised and with each expert's apart."""
         for stored in self._stored_names():
-            if not stored.startswith(self.model.names.carried):
+            is_replaced = self.model.score_head and stored == "lm_head.weight"
+            if not stored.startswith(self.model.names.carried) and not is_replaced:
                 for name in stacked_experts.unstacked_names(self.model, stored):
                     yield name, self.read(name)[:]
 

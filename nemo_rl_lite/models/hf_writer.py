@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from nemo_rl_lite.errors import RunError
 from nemo_rl_lite.models import hub, stacked_experts
 from nemo_rl_lite.models.architecture import Architecture
+from nemo_rl_lite.models.score_head import SAVED_SCORE_WEIGHT, SCORE_WEIGHT
 from nemo_rl_lite.storage.atomic_files import naming
 
 FILE_BYTES = 5 * 2**30
@@ -22,6 +24,8 @@ FILE_TENSORS = 600
 HEADER_BYTES = 2**17 - 8
 DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 DTYPES |= {torch.int64: "I64", torch.int32: "I32", torch.uint8: "U8", torch.bool: "BOOL"}  # of tensors that are carried
+SCORE_DEVIATION = 0.02
+"""Of a new score head's weights. It is the usual `initializer_range`."""
 type Tensors = Iterable[tuple[str, Tensor]]
 type Part = dict[str, dict[str, int]]
 """One writer's files, each with the bytes of its tensors."""
@@ -80,8 +84,16 @@ def first_adapter(weight: str, shape: tuple[int, ...], seed: int) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
+def first_score_weight(hidden_size: int, seed: int) -> Tensor:
+    """Returns the first values of a new score head. They depend on no layout and no backend."""
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {SCORE_WEIGHT}".encode()))
+    return torch.empty(1, hidden_size).normal_(0, SCORE_DEVIATION, generator=generator)
+
+
 def adapted_weight(name: str) -> str | None:
     """Returns the name of the weight that an adapter's tensor belongs to, and None for any other tensor."""
+    if name == SAVED_SCORE_WEIGHT:
+        return SCORE_WEIGHT
     match = _ADAPTER.fullmatch(name)
     return f"{match[1]}.weight" if match else None
 
@@ -100,6 +112,9 @@ def write_adapted(
     model: Architecture, base: Tensors, adapters: Mapping[str, Tensor], alpha: float, model_name: str, folder: Path
 ) -> None:
     """Writes the merged model, with the adapters alone in `adapter/`."""
+    if model.score_head:  # the starting model may have none
+        others = ((name, tensor) for name, tensor in base if name != SCORE_WEIGHT)
+        base = chain(others, [(SCORE_WEIGHT, adapters[SAVED_SCORE_WEIGHT])])
     write_weights(model, merged(base, adapters, alpha), folder)
     write_adapters(model, adapters, alpha, model_name, folder)
 
@@ -137,12 +152,14 @@ def write_peft_folder(
         "revision": revision,
         **settings,
     }
+    if SAVED_SCORE_WEIGHT in adapters:
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
     (folder / "adapter/adapter_config.json").write_text(json.dumps(config, indent=2))
 
 
 def _peft_targets(model: Architecture, adapters: Iterable[str]) -> dict[str, object]:
     """Returns the modules that have adapters, and the stacked experts' parameters that do."""
-    modules = {weight.removesuffix(".weight") for weight in map(adapted_weight, adapters) if weight}
+    modules = {weight.removesuffix(".weight") for weight in map(adapted_weight, adapters) if weight} - {"score"}
     stacks = {module for module in modules if module.endswith(".experts")}
     modules -= stacks | {f"{stack}.base_layer" for stack in stacks}
     projections = ["gate_up_proj" if model.gated_mlp else "up_proj", "down_proj"]

@@ -109,7 +109,8 @@ def to_segments(samples: Sequence[Sample]) -> list[Segment]:
             experts = first.routing.from_token(0)[:shared] if first.routing else None
             segments.append(Segment(first.tokens[:shared], np.full(shared, NO_TARGET), None, experts))
         for sample in (samples[index] for index in group):
-            if not np.array_equal(sample.tokens[: sample.prompt_length], first.tokens[: first.prompt_length]):
+            is_alike = np.array_equal(sample.tokens[: sample.prompt_length], first.tokens[: first.prompt_length])
+            if not is_alike and max(sample.prompt_length, first.prompt_length) > 1:  # one token is never shared
                 raise ValueError(f"The samples of group {first.group} have different prompts.")
             targets = np.where(sample.mask, sample.tokens.astype(np.int64), NO_TARGET)
             experts = sample.routing.from_token(shared) if sample.routing else None

@@ -1,11 +1,13 @@
 """The Plan: all that is decided before anything starts. `preflight.make_plan` makes it, and nothing changes it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from nemo_rl_lite.config.policy import KernelsConfig
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.models.architecture import Architecture
+from nemo_rl_lite.models.classifier import Classifier
 from nemo_rl_lite.models.traced import TracedModel
 from nemo_rl_lite.planning.layout import Layout, Padding, Share, ceil_div, pages_for, round_up
 
@@ -48,7 +50,7 @@ class Plan:
     state_slots: int = 0
     """How many recurrent states the sampler holds. 0 for a model without recurrent layers."""
     trains: bool = True
-    """False for an evaluation and for a sampler, which need no gradients and no optimizer."""
+    """False for an evaluation, a sampler and a scorer, which need no gradients and no optimizer."""
     triton: bool = True
     """False where Triton cannot build its launchers, for lack of a C compiler."""
     has_fla: bool = False
@@ -63,6 +65,10 @@ class Plan:
     """The job's workers that are not in `layout`."""
     peers: int = 1
     """In a sampler's plan: how many samplers share the sampling."""
+    scorers: Mapping[str, "Plan"] = field(default_factory=dict)
+    """Those of a teacher and of a reward model, by the keys of their settings. They share the devices of `layout`."""
+    scorer_key: str | None = None
+    """In a scorer's plan: that key. Its `settings` hold the scorer's under `policy`."""
 
     @property
     def samples(self) -> bool:
@@ -82,7 +88,11 @@ class Plan:
     @property
     def packs(self) -> bool:
         """False where each sample is a row of its own, with the model's own attention."""
-        return not (self.traced and self.traced.why_plain)
+        return not (isinstance(self.model, Classifier) or (self.traced and self.traced.why_plain))
+
+    @property
+    def has_new_score_head(self) -> bool:
+        return bool(self.model.score_head and not self.model.score_head.is_stored)
 
     @property
     def recomputes(self) -> bool:
@@ -133,6 +143,11 @@ class Plan:
         return self.layout.padded_vocab_size(self.model.vocab_size) // self.layout.tp
 
     @property
+    def head_shard(self) -> int:
+        """A TP rank's rows of the output head."""
+        return 1 if self.model.score_head else self.vocab_shard
+
+    @property
     def total_workers(self) -> int:
         return self.layout.world_size + self.other_workers
 
@@ -148,8 +163,11 @@ class Plan:
 
     @property
     def longest_row_tokens(self) -> int:
-        """The longest allowed row, as a microbatch of its own."""
-        return round_up(self.max_length, self.padding.microbatch_multiple)
+        """The longest allowed row, as a microbatch of its own. A pair stays whole, and may share little."""
+        tokens = self.max_length
+        if self.trains and self.settings.row_format.holds_pairs:
+            tokens = 2 * round_up(tokens, self.padding.divisor) + self.padding.divisor
+        return round_up(tokens, self.padding.microbatch_multiple)
 
     @property
     def largest_microbatch(self) -> int:

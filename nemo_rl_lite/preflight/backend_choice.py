@@ -45,7 +45,7 @@ class BackendChoice:
         assert policy.model_name
         config = hub.find_file(policy.model_name, "config.json")
         assert config
-        source = ModelSource(policy.model_name, config.parent, policy.trust_remote_code)
+        source = ModelSource(policy.model_name, config.parent, policy.trust_remote_code, self.settings.has_score_head)
         length = policy.max_total_sequence_length or DEFAULT_MAX_LENGTH
         model = trace(source, precision, length, policy.dtensor_cfg.span_attention)
         return replace(model, why_not_megatron=self.why_not_megatron)
@@ -61,7 +61,7 @@ def choose_backend(settings: Settings) -> BackendChoice:
         config = hub.find_file(name, "config.json")
         if config is None:
             raise UserError(f"{name} has no config.json.")
-        return BackendChoice(settings, None if enabled else read_architecture(config))
+        return BackendChoice(settings, None if enabled else read_architecture(config, settings.has_score_head))
     except UnsupportedModel as error:
         if enabled is None:
             return BackendChoice(settings.with_values({ENABLED: True}), why_not_megatron=str(error))

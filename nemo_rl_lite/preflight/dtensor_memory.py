@@ -37,6 +37,10 @@ class FsdpWorker:
         logits = plan.concurrent_sequences * plan.layout.padded_vocab_size(self.model.vocab_size)
         return parts | {"activations": max(tokens * self._saved_in_a_layer, logits * 2 * plan.dtype_bytes)}
 
+    def scoring(self) -> dict[str, int]:
+        weights = self._resident()["weights"] + self._gathered_weights
+        return {"weights": weights, "activations": max(self._tokens * self._saved_in_a_layer, self._head_bytes)}
+
     def state(self) -> int:
         """Returns the bytes that no shorter sequence and no smaller microbatch would save."""
         return sum(self._resident().values()) + self._sharded_gradients
@@ -126,7 +130,7 @@ class FsdpWorker:
         if not self._trains_all:
             return FLOAT32_BYTES * self._trained
         passing = (self.plan.dtype_bytes + FLOAT32_BYTES) * self._largest_layer
-        head = FLOAT32_BYTES * self.plan.vocab_shard * self.model.hidden_size
+        head = FLOAT32_BYTES * self.plan.head_shard * self.model.hidden_size
         if self.plan.keeps_layers_gathered:  # the sharded gradient comes as this one goes
             return passing + head + FLOAT32_BYTES * (self._trained - self._trained_shard)
         return passing + head
@@ -147,6 +151,14 @@ class FsdpWorker:
         return (footprint.saved_whole + inner + scores) // len(self.model.decoder_layers)
 
     @property
+    def _head_bytes(self) -> int:
+        plan = self.plan
+        logit_bytes = plan.dtype_bytes * (2 if self.model.logit_soft_cap else 1)
+        if plan.device == "cpu":
+            logit_bytes += FLOAT32_BYTES
+        return min(self._tokens, plan.head_chunk_tokens) * plan.head_shard * logit_bytes
+
+    @property
     def _training_activations(self) -> int:
         plan = self.plan
         layers = len(self.model.decoder_layers)
@@ -154,11 +166,7 @@ class FsdpWorker:
         saved = layers * self._saved_in_a_layer
         if plan.recomputes:
             saved = layers * hidden // plan.layout.sequence_shards + self._saved_in_a_layer
-        logit_bytes = plan.dtype_bytes * (2 if self.model.logit_soft_cap else 1)
-        if plan.device == "cpu":
-            logit_bytes += FLOAT32_BYTES
-        head = min(self._tokens, plan.head_chunk_tokens) * plan.vocab_shard * logit_bytes
-        passing = max(head, self._tokens * self._saved_in_a_layer // 2, self._keys_under_cp)
+        passing = max(self._head_bytes, self._tokens * self._saved_in_a_layer // 2, self._keys_under_cp)
         # The embedding's gradient comes last, when the rest is freed.
         at_the_end = (plan.dtype_bytes + FLOAT32_BYTES) * self._outside_layers if self._trains_all else 0
         return max(self._tokens * (saved + 3 * hidden) + passing, at_the_end)

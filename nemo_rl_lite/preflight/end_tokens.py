@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = 16384
 
 def untrained_ends(plan: Plan, tokenizer: Tokenizer, weights: Path) -> Iterator[str]:
     """Yields a warning if the output head cannot tell the end-of-turn token from unused tokens."""
-    if not plan.settings.policy.lora.enabled or not tokenizer.ends_of_turn:
+    if not plan.settings.policy.lora.enabled or not tokenizer.ends_of_turn or plan.model.score_head:
         return
     token = tokenizer.ends_of_turn[0]
     index = tokenizer.backend.token_to_id(token)

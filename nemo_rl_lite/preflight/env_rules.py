@@ -17,7 +17,7 @@ def check_settings(settings: Settings) -> Iterator[ConfigIssue]:
     if not settings.rollout:
         return
     env = settings.env
-    if not env.rewards and not (env.environments and all(env.environments.values())):
+    if _lacks_a_reward(settings) and not (env.environments and all(env.environments.values())):
         yield issue_with_value(settings, "env.rewards", "Rows with no environment need a reward.", "[math]")
     if env.reward_weights is not None and len(env.reward_weights) != len(env.rewards):
         rule = f"There are {len(env.rewards)} rewards."
@@ -67,6 +67,12 @@ def check_code(settings: Settings) -> Iterator[ConfigIssue]:
             yield ConfigIssue("env.environment", definition.source, str(error), fix)
 
 
+def _lacks_a_reward(settings: Settings) -> bool:
+    """Whether the algorithm needs rewards that only an environment could give."""
+    env = settings.env
+    return settings.algorithm_class.learns_from_rewards and not env.rewards and not env.reward_model.model_name
+
+
 def _check_reward(settings: Settings, reward: Reward, columns: frozenset[str] | None) -> Iterator[ConfigIssue]:
     assert settings.rollout
     env = settings.env
@@ -84,7 +90,7 @@ def _check_reward(settings: Settings, reward: Reward, columns: frozenset[str] | 
 def _check_environment(settings: Settings, definition: Definition) -> Iterator[ConfigIssue]:
     env = settings.env
     definition.check()
-    if not definition.gives_rewards and not env.rewards:
+    if _lacks_a_reward(settings) and not definition.gives_rewards:
         raise UserError("Nothing scores its episodes: it has no step and no get_reward, and env.rewards is empty.")
     for name in set(definition.tool_names).intersection(map(functions.short_name, env.tools)):
         raise UserError(f"Its method {name} has the name of an entry of env.tools.")

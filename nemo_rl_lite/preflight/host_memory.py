@@ -18,12 +18,15 @@ HEADROOM = 1.25
 def node_bytes(plan: Plan) -> dict[str, int]:
     """Returns a node's host memory by purpose, if all its workers are of the pipeline stage that needs most."""
     worst = max((stage.host() for stage in memory.stages_of(plan)), key=lambda parts: sum(parts.values()))
+    for scorer in plan.scorers.values():
+        if scorer.offloads and plan.device == "cuda":
+            worst[str(scorer.scorer_key)] = memory.stages_of(scorer)[0].host()["offload"]
     return {name: size * plan.trainer_share.per_node for name, size in worst.items()}
 
 
 def node_peak_bytes(plan: Plan) -> int:
     """Returns the sum of the peaks of a node's workers, on the node where that is most."""
-    trainers = plan.trainer_share.per_node * memory.peak_bytes(plan)
+    trainers = plan.trainer_share.per_node * (memory.peak_bytes(plan) + memory.scorers_bytes(plan))
     if not plan.samplers:
         return trainers
     share = plan.samplers.share
@@ -36,7 +39,8 @@ def bytes_to_request(plan: Plan) -> int:
     tensors = HEADROOM * sum(node_bytes(plan).values())
     if plan.device == "cpu":
         tensors += node_peak_bytes(plan) / memory.USABLE["cpu"]
-    return int(tensors) + plan.workers_per_node * WORKER_BYTES[plan.device] + DRIVER_BYTES[plan.device]
+    processes = plan.workers_per_node + len(plan.scorers) * plan.trainer_share.per_node
+    return int(tensors) + processes * WORKER_BYTES[plan.device] + DRIVER_BYTES[plan.device]
 
 
 def check_this_machine(plan: Plan) -> None:

@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from nemo_rl_lite.errors import ConfigIssue
+from nemo_rl_lite.models.classifier import Classifier
 from nemo_rl_lite.planning.layout import PAGE_TOKENS, pages_for
-from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.planning.plan import FLOAT32_BYTES, Plan
 from nemo_rl_lite.preflight.dtensor_memory import FsdpWorker
 from nemo_rl_lite.preflight.memory_model import Stage
 
@@ -20,6 +21,8 @@ RESERVED = {"cuda": 2 * 2**30, "cpu": 0}
 """What CUDA and NCCL take in any case. A run that needs more than the rest is refused."""
 SATURATING_TOKENS = {"cuda": 16384, "cpu": 1024}
 """The tokens for each CP rank beyond which a larger microbatch is no faster."""
+SCORING_TOKENS = {"cuda": 8192, "cpu": 1024}
+"""The same for a scorer, whose memory the trainer would lack."""
 MIN_CACHED_SEQUENCES = 64
 """The KV cache holds this many sequences even if a step has fewer, for validation's sake."""
 LEAST_STATES = 2
@@ -42,16 +45,33 @@ def sampling_bytes(plan: Plan) -> dict[str, int]:
     return max((stage.sampling() for stage in stages_of(plan)), key=_sum) if plan.samples else {}
 
 
+def scoring_bytes(plan: Plan) -> dict[str, int]:
+    """Returns the same for a scorer's plan."""
+    model = plan.model
+    if not isinstance(model, Classifier):
+        return max((stage.scoring() for stage in stages_of(plan)), key=_sum)
+    attention_scores = 3 * FLOAT32_BYTES * model.heads * plan.max_length
+    per_token = plan.dtype_bytes * (3 * model.mlp_size + 8 * model.hidden_size) + attention_scores
+    return {"weights": plan.dtype_bytes * model.parameters, "activations": plan.largest_microbatch * per_token}
+
+
+def scorers_bytes(plan: Plan) -> int:
+    """Returns what the scorers take of each trainer's device. Each is a process that keeps its memory."""
+    return sum(peak_bytes(scorer) + RESERVED[plan.device] for scorer in plan.scorers.values())
+
+
 def peak_bytes(plan: Plan) -> int:
+    if plan.scorer_key:
+        return _sum(scoring_bytes(plan))
     return max(_total(plan, "training"), _total(plan, "sampling"))
 
 
 def usable_bytes(plan: Plan) -> float:
-    return USABLE[plan.device] * plan.device_memory
+    return USABLE[plan.device] * plan.device_memory - scorers_bytes(plan)
 
 
 def room_bytes(plan: Plan) -> int:
-    return plan.device_memory - RESERVED[plan.device]
+    return plan.device_memory - RESERVED[plan.device] - scorers_bytes(plan)
 
 
 def least_cache_tokens(plan: Plan) -> int:
@@ -62,6 +82,8 @@ def with_sizes(plan: Plan) -> Plan:
     """Chooses the sizes of the microbatch, the KV cache and the state cache where the user has not."""
     plan = replace(plan, keeps_cache=False, keeps_layers_gathered=False)
     plan = replace(plan, microbatch_tokens=_microbatch_tokens(plan))
+    if plan.scorer_key:  # all other room is the trainer's
+        return plan
     if plan.samples:
         plan = _with_caches(plan)
     gathered = replace(plan, keeps_layers_gathered=True)
@@ -83,7 +105,9 @@ def _with_caches(plan: Plan) -> Plan:
 
 def _microbatch_tokens(plan: Plan) -> int:
     tokens = plan.settings.policy.sequence_packing.train_mb_tokens
-    if tokens is None:
+    if tokens is None and plan.scorer_key:
+        tokens = SCORING_TOKENS[plan.device] * plan.layout.cp
+    elif tokens is None:
         tokens = SATURATING_TOKENS[plan.device] * plan.layout.cp
         while tokens > plan.longest_row_tokens:
             if _total(replace(plan, microbatch_tokens=tokens), "training") <= usable_bytes(plan):
@@ -134,6 +158,8 @@ def check_fit(plan: Plan) -> Iterator[ConfigIssue]:
     from nemo_rl_lite.preflight import layouts
 
     rule = f"A worker needs about {needed / 2**30:.1f} GiB for {phase}, and has {room / 2**30:.1f}."
+    if plan.scorers:
+        rule += f" A further {scorers_bytes(plan) / 2**30:.1f} GiB are taken by {' and '.join(plan.scorers)}."
     changes = layouts.find_fitting_changes(plan, room)
     if not changes:
         key = "policy.max_total_sequence_length"
@@ -152,6 +178,8 @@ def what_to_lower(plan: Plan, phase: str) -> tuple[str, object]:
     """For a worker that has run out of memory: a setting that would save much of it, and a value for it."""
     from nemo_rl_lite.preflight import layouts
 
+    if plan.scorer_key:
+        return _what_to_lower_in_a_scorer(plan)
     is_state_too_large = not plan.is_sampler and any(stage.state() > usable_bytes(plan) for stage in stages_of(plan))
     changes = layouts.find_fitting_changes(plan, usable_bytes(plan)) if is_state_too_large else None
     if changes:
@@ -171,6 +199,12 @@ def what_to_lower(plan: Plan, phase: str) -> tuple[str, object]:
         return backend.recompute, "true"
     more_ranks = f", or {backend.cp}={2 * plan.layout.cp}" if plan.packs else ""
     return "policy.max_total_sequence_length", f"{plan.max_length // 2}{more_ranks}"
+
+
+def _what_to_lower_in_a_scorer(plan: Plan) -> tuple[str, object]:
+    if plan.microbatch_tokens > plan.longest_row_tokens or isinstance(plan.model, Classifier):
+        return f"{plan.scorer_key}.sequence_packing.train_mb_tokens", max(plan.max_length, plan.microbatch_tokens // 2)
+    return f"{plan.scorer_key}.{plan.settings.policy.backend.tp.removeprefix('policy.')}", 2 * plan.layout.tp
 
 
 def as_overrides(changes: dict[str, Any]) -> str:

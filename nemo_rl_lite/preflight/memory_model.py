@@ -49,6 +49,14 @@ class Stage:
         parts["activations"] = max(prefill, logits, self._decoding_experts())
         return parts
 
+    def scoring(self) -> dict[str, int]:
+        """For a scorer, whose passes keep nothing."""
+        plan = self.plan
+        per_token = plan.dtype_bytes * (5 * max(map(self._mlp_units, self.layers)) + self._routed_inputs)
+        passing = max(self._tokens * max(per_token, self._scan_bytes_per_token), self._head_bytes)
+        hidden_states = self._tokens * 3 * plan.dtype_bytes * plan.model.hidden_size
+        return {"weights": self._resident()["weights"], "activations": passing + hidden_states}
+
     def state(self) -> int:
         """Returns the bytes that no shorter sequence and no smaller microbatch would save."""
         return sum(self._resident().values()) + self._gradient_bytes
@@ -105,6 +113,12 @@ class Stage:
         return 3 * model.experts.top_k * model.hidden_size // self.plan.layout.tp if model.experts else 0
 
     @property
+    def _head_bytes(self) -> int:
+        plan = self.plan
+        logit_bytes = plan.dtype_bytes if plan.device == "cuda" else plan.dtype_bytes + FLOAT32_BYTES
+        return min(self._tokens, plan.head_chunk_tokens) * plan.head_shard * logit_bytes if self._is_last else 0
+
+    @property
     def _gradient_bytes(self) -> int:
         return FLOAT32_BYTES * sum(self._trained())
 
@@ -133,11 +147,10 @@ class Stage:
         model = self.plan.model
         layout = self.plan.layout
         dense = sum(model.dense_parameters(layer, layout.tp) for layer in self.layers)
-        embedding = self.plan.vocab_shard * model.hidden_size
         if self.index == 0:
-            dense += embedding
+            dense += self.plan.vocab_shard * model.hidden_size
         if self._is_last and (layout.pp > 1 or not model.tied_head):
-            dense += embedding  # the output head
+            dense += self.plan.head_shard * model.hidden_size
         experts = sum(map(model.expert_parameters, self.layers)) // layout.ep
         return ParameterCounts(dense, experts)
 
@@ -236,13 +249,9 @@ class Stage:
             saved = layer_inputs * dtype_bytes + max(by_layer)
         else:
             saved = microbatches_in_flight * sum(by_layer)
-        head = 0
-        if self._is_last:
-            logit_bytes = dtype_bytes if plan.device == "cuda" else dtype_bytes + FLOAT32_BYTES
-            head = min(tokens, plan.head_chunk_tokens) * plan.vocab_shard * logit_bytes
         mlp = max(map(self._mlp_units, self.layers))
         mlp_backward = dtype_bytes * (tokens * (3 * mlp + self._routed_inputs) + 2 * mlp * hidden)
-        passing = max(head, mlp_backward, self._attention_backward(), tokens * self._scan_bytes_per_token)
+        passing = max(self._head_bytes, mlp_backward, self._attention_backward(), tokens * self._scan_bytes_per_token)
         at_the_head = tokens * (saved + 3 * dtype_bytes * hidden) + passing
         embedding_gradient = dtype_bytes * plan.vocab_shard * hidden  # it comes last, when the rest is freed
         return max(at_the_head, embedding_gradient)

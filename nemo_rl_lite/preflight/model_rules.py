@@ -6,6 +6,7 @@ from math import gcd
 from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.models.architecture import Architecture
+from nemo_rl_lite.models.classifier import Classifier
 from nemo_rl_lite.models.traced import TracedModel
 from nemo_rl_lite.planning.layout import FP8_BLOCKS
 from nemo_rl_lite.planning.plan import Plan
@@ -22,6 +23,8 @@ ROUTER_SETTINGS = {
 def check_model(settings: Settings, model: Architecture) -> Iterator[ConfigIssue]:
     if isinstance(model, TracedModel):
         yield from _check_on_dtensor(settings, model)
+    elif isinstance(model, Classifier):
+        yield from _check_whole(settings)
     else:
         yield from _check_on_megatron(settings, model)
     length = settings.policy.max_total_sequence_length
@@ -30,6 +33,13 @@ def check_model(settings: Settings, model: Architecture) -> Iterator[ConfigIssue
         if isinstance(model, TracedModel) and model.changes_with_length:
             rule = f"Beyond {model.max_length} tokens the model changes how it encodes all earlier positions."
         yield issue_with_value(settings, "policy.max_total_sequence_length", rule, model.max_length)
+
+
+def _check_whole(settings: Settings) -> Iterator[ConfigIssue]:
+    for name in ("tensor_model", "context", "pipeline_model", "expert_model"):
+        key = f"{MEGATRON}.{name}_parallel_size"
+        if settings.at(key) > 1:
+            yield issue_with_value(settings, key, "No backend can split this model, so each worker holds it whole.", 1)
 
 
 def _check_on_dtensor(settings: Settings, model: TracedModel) -> Iterator[ConfigIssue]:
@@ -75,16 +85,20 @@ def check_sizes(plan: Plan) -> Iterator[ConfigIssue]:
         rule = f"It is more than the {plan.max_length} tokens allowed in all."
         fix = f"policy.max_total_sequence_length={new_tokens}, or {key}={plan.max_length}"
         yield ConfigIssue(key, new_tokens, rule, fix)
-    budget = policy.sequence_packing.train_mb_tokens
-    multiple = plan.padding.microbatch_multiple
-    if budget and budget < multiple:
-        rule = f"In this layout a microbatch is a multiple of {multiple}."
-        yield issue_with_value(settings, "policy.sequence_packing.train_mb_tokens", rule, multiple)
+    yield from check_microbatch(plan)
     cache = policy.generation.kv_cache_tokens
     least = memory.least_cache_tokens(plan)
     if cache and cache < least:
         yield issue_with_value(settings, "policy.generation.kv_cache_tokens", f"The longest row needs {least}.", least)
     yield from memory.check_fit(plan)
+
+
+def check_microbatch(plan: Plan) -> Iterator[ConfigIssue]:
+    budget = plan.settings.policy.sequence_packing.train_mb_tokens
+    multiple = plan.padding.microbatch_multiple
+    if budget and budget < multiple:
+        rule = f"In this layout a microbatch is a multiple of {multiple}."
+        yield issue_with_value(plan.settings, "policy.sequence_packing.train_mb_tokens", rule, multiple)
 
 
 def _check_fp8_shapes(model: Architecture, tp: int, recipe: str) -> Iterator[ConfigIssue]:

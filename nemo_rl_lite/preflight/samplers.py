@@ -33,6 +33,7 @@ def plan_samplers(plan: Plan, share: Share) -> Samplers:
         padding=padding_of(settings, layout),
         trains=False,
         samplers=None,
+        scorers={},
         other_workers=plan.total_workers - layout.world_size,
         peers=count,
     )
@@ -51,7 +52,7 @@ def check_model(settings: Settings, model: Architecture) -> Iterator[ConfigIssue
 def check_fit(plan: Plan) -> Iterator[ConfigIssue]:
     assert plan.samplers
     needed = memory.peak_bytes(plan.samplers.plan)
-    room = memory.room_bytes(plan)
+    room = memory.room_bytes(plan.samplers.plan)
     if needed <= room:
         return
     rule = f"A sampling worker needs about {needed / 2**30:.1f} GiB, and has {room / 2**30:.1f}."
@@ -76,7 +77,8 @@ def _fitting_changes(plan: Plan, share: Share) -> dict[str, Any] | None:
     for settings in sorted(candidates, key=lambda settings: sampler_layout(settings).world_size):
         if share.workers % sampler_layout(settings).world_size or any(check_model(settings, plan.model)):
             continue
-        if memory.peak_bytes(plan_samplers(replace(plan, settings=settings), share).plan) <= memory.usable_bytes(plan):
+        sampler = plan_samplers(replace(plan, settings=settings), share).plan
+        if memory.peak_bytes(sampler) <= memory.usable_bytes(sampler):
             return {key: settings.at(key) for key in (TP, PP, EP, *unset) if settings.at(key) != plan.settings.at(key)}
     return None
 

@@ -115,6 +115,10 @@ def _as_overrides(settings: Settings, changes: Mapping[str, int | None]) -> str:
 
 
 def _trainer_multiple(settings: Settings) -> int:
+    return lcm(_policy_multiple(settings), *(scorer.least_workers for scorer in settings.scorers.values()))
+
+
+def _policy_multiple(settings: Settings) -> int:
     layout = layout_of(settings)
     return lcm(layout.tp * layout.cp, layout.ep) * layout.pp
 
@@ -124,8 +128,12 @@ def _least_per_node(multiple: int, nodes: int) -> int:
 
 
 def _not_a_multiple(settings: Settings, share: Share, kind: str) -> str:
+    for key, scorer in settings.scorers.items():
+        if share.workers % scorer.least_workers:
+            needed = f"the {scorer.least_workers} that the layout under {key} takes"
+            return f"{share.workers} {kind} ({share}) are not a multiple of {needed}."
     layout = layout_of(settings)
     formula = "TP x CP" if layout.ep == 1 else "lcm(TP x CP, EP)"
     if layout.pp > 1:
         formula += " x PP"
-    return f"{share.workers} {kind} ({share}) are not a multiple of {formula} = {_trainer_multiple(settings)}."
+    return f"{share.workers} {kind} ({share}) are not a multiple of {formula} = {_policy_multiple(settings)}."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import astuple
+from itertools import product
 
 from nemo_rl_lite.algorithms import ALGORITHMS
 from nemo_rl_lite.config.aliases import MEGATRON_KEYS
@@ -57,6 +58,9 @@ def _by_algorithm(settings: Settings) -> Unused:
     if not settings.rollout:
         for key in ROLLOUT_KEYS:
             yield key, cause
+    unused_keys = ("output_key", "text_key") if settings.row_format.holds_pairs else ("chosen_key", "rejected_key")
+    for role, key in product(("train", "validation"), unused_keys):
+        yield f"data.{role}.{key}", cause
     yield from settings.algorithm_class.unused_settings(settings).items()
 
 
@@ -68,6 +72,8 @@ def _in_env(settings: Settings) -> Unused:
             yield f"{settings.algorithm}.max_rollout_turns", "no env.tools and no env.environment"
     if JUDGE not in env.rewards:
         yield "env.judge", "no judge in env.rewards"
+    if not env.reward_model.model_name:
+        yield "env.reward_model", "no env.reward_model.model_name"
 
 
 def _of_samplers_apart(settings: Settings) -> Unused:

@@ -17,7 +17,7 @@ def model_files(plan: Plan, folder: Path, stack: ExitStack) -> "ModelFiles":
     from nemo_rl_lite.models.hf_modules.files import ModelFiles
     from nemo_rl_lite.models.hf_modules.skeleton import ModelSource, build_skeleton
 
-    source = ModelSource(plan.model_name, folder, plan.settings.policy.trust_remote_code)
+    source = ModelSource(plan.model_name, folder, plan.settings.policy.trust_remote_code, plan.settings.has_score_head)
     return ModelFiles(build_skeleton(source, torch.float32), folder, stack)
 
 

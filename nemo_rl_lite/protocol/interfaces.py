@@ -79,8 +79,14 @@ class TrainCalls(Protocol):
     def logprobs(self, shard: Shard, sampling: SamplingParams, reference: bool) -> np.ndarray | None:
         """Returns the log-probs of the shard's trained tokens on the last pipeline stage, and None on the others."""
 
+    def top_logprobs(self, shard: Shard, sampling: SamplingParams, count: int) -> tuple[np.ndarray, np.ndarray] | None:
+        """Returns in the same way the likeliest ids in each trained token's place, and their log-probs."""
+
     def store_logprobs(self, name: str, sampling: SamplingParams, reference: bool, *shards: Shard) -> None:
         """Keeps the shards' log-probs under `name`, in place of all that had that name before."""
+
+    def evaluate(self, shard: Shard, stored: Sequence[str], sampling: SamplingParams, loss: Loss) -> dict[str, float]:
+        """Returns the sums that `train_step` would, and changes nothing."""
 
     def train_step(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -27,10 +27,12 @@ class HeadNeeds:
     candidates: str | None = None
     """The name of a value that holds k token ids for each token, such as a teacher's top k. The loss then gets their
     log-probs too, with a gradient, as `values["candidate_logprobs"]` of shape [tokens, k]."""
+    entropy: bool = False
+    """The loss gets the entropy of each token's distribution, with a gradient, as `values["entropy"]`."""
 
     @classmethod
     def of(cls, loss: Loss) -> HeadNeeds:
-        return cls(getattr(loss, "tokenwise", False), getattr(loss, "candidates", None))
+        return cls(**{need.name: getattr(loss, need.name) for need in fields(cls) if hasattr(loss, need.name)})
 
 
 class NegativeLogLikelihood:

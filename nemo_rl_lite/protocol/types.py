@@ -51,6 +51,16 @@ class Sample:
         if self.routing and len(self.routing.prompt) + len(self.routing.completion) != len(self.tokens) - 1:
             raise ValueError("A sample's routing must have one entry for each token but the last.")
 
+    @classmethod
+    def to_score(cls, tokens: Sequence[int] | np.ndarray, pad_token_id: int | None = None) -> Self:
+        """Returns the sample for which a model with a score head gives these tokens' score, in place of a log-prob.
+
+        As in transformers, the head reads the last token that is not padding. A trained token 0 follows that one.
+        """
+        real = np.flatnonzero(np.asarray(tokens) != pad_token_id)
+        length = int(real[-1]) + 1 if len(real) else 1
+        return cls(np.append(tokens[:length], 0).astype(np.int64), np.arange(length + 1) == length)
+
     @property
     def length(self) -> int:
         return len(self.tokens)

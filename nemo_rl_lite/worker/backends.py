@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import numpy as np
 from torch import Tensor
 
 from nemo_rl_lite.protocol.interfaces import GenerationCalls
 from nemo_rl_lite.protocol.losses import Loss
 from nemo_rl_lite.protocol.types import Sample, SamplingParams
+from nemo_rl_lite.worker.objective import ReadHead
 
 type Microbatches = Sequence[Sequence[Sample]]
 
@@ -41,10 +41,10 @@ class TrainBackend(Protocol):
     def prepare_for_sampling(self) -> None:
         """Makes the weights current, and frees the memory that only training needs."""
 
-    def logprobs(
-        self, batches: Sequence[Microbatches], sampling: SamplingParams, reference: bool
-    ) -> list[np.ndarray] | None:
-        """Returns the log-probs of each batch's trained tokens, or None on a rank that does not hold the head."""
+    def forward[Result](
+        self, batches: Sequence[Microbatches], sampling: SamplingParams, reference: bool, read: ReadHead[Result]
+    ) -> list[list[Result]] | None:
+        """Returns what `read` gives for each batch's microbatches, or None on a rank that does not hold the head."""
 
     def forward_backward(
         self, microbatches: Microbatches, sampling: SamplingParams, loss: Loss, denominator: float

@@ -1,7 +1,7 @@
 """From a microbatch's hidden states to its log-probs, its loss and their gradient, for any backend."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,11 +10,20 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from nemo_rl_lite.planning.packing import Microbatch, Rows
+from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.losses import HeadNeeds, Loss
-from nemo_rl_lite.protocol.types import Sample
+from nemo_rl_lite.protocol.types import Sample, SamplingParams
 from nemo_rl_lite.worker.ops.collectives import all_reduce
 from nemo_rl_lite.worker.ops.device import to_device
-from nemo_rl_lite.worker.ops.head import Head
+from nemo_rl_lite.worker.ops.head import Head, OutputLayer, ScoringHead
+
+type ReadHead[Result] = Callable[["HeadInputs"], Result]
+"""What a pass without a gradient takes from each microbatch."""
+
+
+def head_for(plan: Plan, layer: OutputLayer, sampling: SamplingParams, tp_group: ProcessGroup) -> Head:
+    head_class = ScoringHead if plan.model.score_head else Head
+    return head_class(layer, sampling, tp_group, plan.head_chunk_tokens, plan.kernels.fused_head)
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,13 @@ class HeadInputs:
     def logprobs(self) -> Tensor:
         return self.gather_over_cp(self.head.logprobs(self.hidden, self.ids))
 
+    def target_logprobs(self) -> Tensor:
+        return self.logprobs()[:, 0]
+
+    def top_logprobs(self, count: int) -> tuple[Tensor, Tensor]:
+        ids, logprobs = self.head.top_logprobs(self.hidden, count)
+        return self.gather_over_cp(ids.int()), self.gather_over_cp(logprobs)
+
     def values(self) -> dict[str, Tensor]:
         samples = self.samples
         arrays = {}
@@ -68,9 +84,7 @@ class Objective:
         """Returns the gradient by the hidden states, and the microbatch's sums of the loss and its metrics."""
         needs = HeadNeeds.of(self.loss)
         values = microbatch.values()
-        if needs.candidates:
-            candidates = values[needs.candidates][microbatch.indices].long()
-            microbatch = replace(microbatch, ids=torch.cat([microbatch.ids, candidates], 1))
+        microbatch = self._as_needed(microbatch, values)
         # A loss that looks at one token at a time needs no pass over the logits before the gradient's.
         whole_gradient = None if needs.tokenwise else self._grad_logprobs(microbatch.logprobs(), values)
 
@@ -81,12 +95,32 @@ class Objective:
             return self._grad_logprobs(logprobs, {name: value[indices] for name, value in values.items()})
 
         logprobs, grad_hidden = microbatch.head.logprobs_and_gradient(microbatch.hidden, microbatch.ids, grad_logprobs)
-        losses, metrics = self._evaluate(microbatch.gather_over_cp(logprobs), values)
-        sums = {name: value.sum(dtype=torch.float64) for name, value in {"loss": losses, **metrics}.items()}
-        return grad_hidden, sums
+        return grad_hidden, self._sums(microbatch.gather_over_cp(logprobs), values)
+
+    def sums(self, microbatch: HeadInputs) -> dict[str, Tensor]:
+        """Returns the same sums, without the gradient. A microbatch with no samples has none."""
+        if not microbatch.samples:
+            return {}
+        values = microbatch.values()
+        return self._sums(self._as_needed(microbatch, values).logprobs(), values)
+
+    def _as_needed(self, microbatch: HeadInputs, values: Mapping[str, Tensor]) -> HeadInputs:
+        needs = HeadNeeds.of(self.loss)
+        if needs.candidates:
+            candidates = values[needs.candidates][microbatch.indices].long()
+            microbatch = replace(microbatch, ids=torch.cat([microbatch.ids, candidates], 1))
+        return replace(microbatch, head=replace(microbatch.head, with_entropy=needs.entropy))
+
+    def _sums(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        losses, metrics = self._evaluate(logprobs, values)
+        return {name: value.sum(dtype=torch.float64) for name, value in {"loss": losses, **metrics}.items()}
 
     def _evaluate(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> tuple[Tensor, Mapping[str, Tensor]]:
-        if HeadNeeds.of(self.loss).candidates:
+        needs = HeadNeeds.of(self.loss)
+        if needs.entropy:
+            values = {**values, "entropy": logprobs[:, -1]}
+            logprobs = logprobs[:, :-1]
+        if needs.candidates:
             values = {**values, "candidate_logprobs": logprobs[:, 1:]}
         return self.loss(logprobs[:, 0], values)
 
@@ -99,6 +133,6 @@ class Objective:
 
 def added_up(microbatch_sums: Iterable[Mapping[str, Tensor]]) -> dict[str, float]:
     totals: Counter[str] = Counter()
-    for sums in microbatch_sums:
+    for sums in filter(None, microbatch_sums):
         totals.update(dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)))
     return dict(totals)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_rl_lite.errors import RunError
+from nemo_rl_lite.models.classifier import Classifier
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.protocol.batch import Shard
 from nemo_rl_lite.protocol.interfaces import (
@@ -26,8 +27,19 @@ from nemo_rl_lite.protocol.types import Completion, Request, SamplingParams, Sto
 from nemo_rl_lite.storage import checksums
 from nemo_rl_lite.storage.atomic_files import naming
 from nemo_rl_lite.worker.backends import GenerationBackend, TrainBackend
+from nemo_rl_lite.worker.objective import HeadInputs, Objective, added_up
 from nemo_rl_lite.worker.ops.peak import peak_flops
 from nemo_rl_lite.worker.transfer.weight_transfer import WeightTransfer
+
+
+def worker_class(plan: Plan) -> Callable[[Plan, int, str, Path], object]:
+    """Also imports the backend."""
+    if isinstance(plan.model, Classifier):
+        from nemo_rl_lite.worker.classifier import ClassifierWorker
+
+        return ClassifierWorker
+    backend_class(plan)
+    return Worker
 
 
 def backend_class(plan: Plan) -> Callable[[Plan, int, str, Path], TrainBackend]:
@@ -72,16 +84,32 @@ class Worker(GenerationCalls, TrainCalls, WeightCalls):
 
     def logprobs(self, shard: Shard, sampling: SamplingParams, reference: bool) -> np.ndarray | None:
         self._end_sampling()
-        results = self.backend.logprobs([shard.microbatches()], sampling, reference)
-        return None if results is None else results[0]
+        results = self.backend.forward([shard.microbatches()], sampling, reference, HeadInputs.target_logprobs)
+        return _on_host(results[0]) if results else None
+
+    def top_logprobs(self, shard: Shard, sampling: SamplingParams, count: int) -> tuple[np.ndarray, np.ndarray] | None:
+        self._end_sampling()
+        results = self.backend.forward([shard.microbatches()], sampling, False, lambda one: one.top_logprobs(count))
+        if not results:
+            return None
+        ids, logprobs = zip(*results[0], strict=True)
+        return _on_host(ids), _on_host(logprobs)
 
     def store_logprobs(self, name: str, sampling: SamplingParams, reference: bool, *shards: Shard) -> None:
         self._end_sampling()
         if reference:
             shards = tuple(shard.without_routing() for shard in shards)
-        results = self.backend.logprobs([shard.microbatches() for shard in shards], sampling, reference)
+        batches = [shard.microbatches() for shard in shards]
+        results = self.backend.forward(batches, sampling, reference, HeadInputs.target_logprobs)
         if results is not None:
-            self._stored_logprobs[name] = {shard.key: result for shard, result in zip(shards, results, strict=True)}
+            keys = [shard.key for shard in shards]
+            self._stored_logprobs[name] = dict(zip(keys, map(_on_host, results), strict=True))
+
+    def evaluate(self, shard: Shard, stored: Sequence[str], sampling: SamplingParams, loss: Loss) -> dict[str, float]:
+        self._end_sampling()
+        microbatches = self._with_stored_logprobs(shard, stored).microbatches()
+        results = self.backend.forward([microbatches], sampling, False, Objective(loss, denominator=1).sums)
+        return added_up(results[0]) if results else {}
 
     def train_step(
         self,
@@ -168,3 +196,7 @@ class Worker(GenerationCalls, TrainCalls, WeightCalls):
         peak = torch.tensor(local_peak, device=self.plan.device)
         dist.all_reduce(peak, dist.ReduceOp.MAX)
         return int(peak)
+
+
+def _on_host(by_microbatch: Sequence[torch.Tensor]) -> np.ndarray:
+    return torch.cat(list(by_microbatch)).cpu().numpy()

@@ -21,6 +21,10 @@ from tests.shapes import save_shape
 RECIPES = Composer().files("recipe")
 DIVISORS = {
     "dapo-deepseek-v3-64n8g": 64,
+    "distillation-qwen3-8b": 2,
+    "distillation-smollm2-135m": 1,
+    "dpo-qwen3-8b": 2,
+    "dpo-smollm2-135m": 1,
     "grpo-deepseek-v3-32n4g": 16,
     "grpo-deepseek-v3-32n8g": 64,
     "grpo-gemma3-27b-8n8g": 8,
@@ -39,6 +43,8 @@ DIVISORS = {
     "grpo-qwen3.5-9b-1n8g": 4,
     "grpo-qwen3.5-35b-2n8g": 8,
     "quickstart": 1,
+    "rm-qwen3-8b": 2,
+    "rm-smollm2-135m": 1,
     "sft-llama3.1-8b": 2,
     "sft-qwen2.5-1.5b": 1,
     "sft-qwen3-8b": 2,
@@ -53,15 +59,19 @@ def no_network(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def dry_run(rows, tmp_path_factory):
+def dry_run(rows, pairs, tmp_path_factory):
     """From a recipe and overrides, the content of `plan.json`."""
     model_folder = cache(lambda name: save_shape(name, tmp_path_factory.mktemp("model")))
 
     @cache
     def plan_of(recipe, *overrides):
-        model = model_folder(Composer().settings([f"+recipe={recipe}"])["policy"]["model_name"])
+        settings = Composer().settings([f"+recipe={recipe}"])
+        model = model_folder(settings["policy"]["model_name"])
+        data = pairs if settings["algorithm"] in ("dpo", "rm") else rows
         folder = tmp_path_factory.mktemp("dry_run")
-        local = [f"policy.model_name={model}", f"data.train.data_path={rows}", f"output_dir={folder}"]
+        local = [f"policy.model_name={model}", f"data.train.data_path={data}", f"output_dir={folder}"]
+        if teacher := settings["teacher"]["model_name"]:
+            local.append(f"teacher.model_name={model if teacher.startswith('outputs/') else model_folder(teacher)}")
         assert main([f"+recipe={recipe}", "dry_run=true", *local, *overrides]) == 0
         return json.loads((folder / "plan.json").read_text())
 

@@ -7,7 +7,9 @@ from types import SimpleNamespace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from nemo_rl_lite.config.settings import Settings
+from nemo_rl_lite.models.score_head import ScoreHead
 
+NEW_HEAD = ScoreHead("LlamaForSequenceClassification", is_stored=False, pad_token_id=None)
 ONE_ROW = {"question": "Half of 18?", "answer": "9"}
 # Like Qwen3's, it drops the reasoning of turns before the last question. Unlike it, it writes BOS.
 TAGGED_TEMPLATE = """\
@@ -43,7 +45,9 @@ def save_model(folder, template=TEMPLATE, text=TEXT, tokens=("<|im_start|>", "<|
         show_progress=False,
     )
     backend.train_from_iterator([text], trainer)
-    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    backend.post_processor = processors.TemplateProcessing(
+        single="<s> $A", pair="<s> $A $B:1", special_tokens=[("<s>", 0)]
+    )
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
     )
@@ -63,7 +67,7 @@ def settings_for(path, algorithm="sft", tokenizer=None, data=None, top=None, **t
 def plan_for(path, model, max_length=4096, vocab_size=5000, **options):
     """The parts of a Plan that the data depends on."""
     settings = settings_for(path, **options)
-    shape = SimpleNamespace(vocab_size=vocab_size)
+    shape = SimpleNamespace(vocab_size=vocab_size, score_head=NEW_HEAD if settings.has_score_head else None)
     return SimpleNamespace(settings=settings, model_name=str(model), max_length=max_length, model=shape)
 
 

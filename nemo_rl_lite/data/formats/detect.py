@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from nemo_rl_lite.algorithms.base import RowFormat
-from nemo_rl_lite.data.formats import extra_columns, pretokenized
+from nemo_rl_lite.data.formats import extra_columns, preferences, pretokenized
 from nemo_rl_lite.data.formats.columns import Columns, as_text, normalize_name
 from nemo_rl_lite.data.formats.environments import environment_of
 from nemo_rl_lite.data.formats.messages import MessageReader, holds_messages, note_number_spelling
 from nemo_rl_lite.data.formats.prompt_files import apply_prompt_files
-from nemo_rl_lite.data.row import DropRow, Message, Row
+from nemo_rl_lite.data.row import DropRow, Message, Row, as_messages
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.replies.reasoning import open_tag
@@ -34,10 +34,14 @@ _ANSWERS = ("reward_model.ground_truth", "ground_truth", "expected_answer")
 def count_known_columns(names: Iterable[str], source: Source) -> int:
     named = [part for key in source.keys.values() for part in (key, key.partition(".")[0])]
     known = {*_REPLY_OF, *_REPLIES, *_SOLUTIONS, *_ANSWERS, "input_ids", *named}
+    if source.holds_pairs:
+        known.update(preferences.PROMPT_COLUMNS, preferences.REPLY_COLUMNS)
     return len({normalize_name(name) for name in names} & {normalize_name(name) for name in known})
 
 
 def no_prompt_message(names: Iterable[str], source: Source) -> str:
+    if source.holds_pairs:
+        return preferences.no_pair_message(list(names), source)
     return (
         f"No column holds a prompt: there are {list(names)!r:.300}, and the known ones are {', '.join(_REPLY_OF)}. "
         f"Name yours with data.{source.role}.input_key and output_key, or text_key."
@@ -58,21 +62,14 @@ def parse_row(values: dict[str, Any], file_type: str, source: Source, row_format
         return row
 
     reader = MessageReader(row, file_type, source.leave_out)
-    row_kind, column = _prompt_column(columns, source)
-    if row_kind in ("messages", "conversations") or holds_messages(columns.present[column], may_be_text=True):
-        row.prompt = reader.read(columns.take(column), column)
-    else:
-        row.prompt = columns.text(column)
-        note_number_spelling(columns.present[column], row)
-    in_prompt = {column}
-    if row_kind == "instruction":  # Alpaca's format
-        if input_column := columns.find("input"):
-            in_prompt.add(input_column)
-            parts = [as_text(row.prompt, column), columns.text(input_column)]
-            row.prompt = "\n\n".join(part for part in parts if part.strip())
-        if isinstance(row.prompt, str) and not source.prompt_file:
-            row.prompt = extra_columns.with_context(row.prompt, columns, row)
+    _check_named_columns(columns, source)
+    if row_format.holds_pairs:
+        _read_pair(columns, row, source, reader)
+        extra_columns.check_unused(columns, row, source, row_format)
+        return row
 
+    row_kind, column = _prompt_column(columns, source)
+    in_prompt = _read_prompt(columns, row, source, row_kind, column, reader)
     if row_format == RowFormat.PROMPTS:
         row.columns = {name: value for name, value in values.items() if name not in in_prompt}
         _read_answer(columns, row, source, row_kind, column)
@@ -95,13 +92,59 @@ def _without_left_out(values: dict[str, Any], source: Source, row: Row) -> dict[
     return {name: value for name, value in values.items() if normalize_name(name) not in source.leave_out}
 
 
-def _prompt_column(columns: Columns, source: Source) -> tuple[str, str]:
-    """Returns the row's kind, which is a key of `_REPLY_OF`, and the column that holds its prompt."""
+def _check_named_columns(columns: Columns, source: Source) -> None:
     for setting, name in source.keys.items():
         if not columns.find(name) and not columns.has(name):
             raise UserError(
                 f"The row has no {name!r} (data.{source.role}.{setting}), only {list(columns.values)!r:.300}."
             )
+
+
+def _read_pair(columns: Columns, row: Row, source: Source, reader: MessageReader) -> None:
+    preferences.read_replies(columns, row, source, reader)
+    names = [source.input_key] if source.input_key else preferences.PROMPT_COLUMNS
+    column = columns.find(source.input_key) if source.input_key else columns.first(*names)
+    if column:
+        row_kind = "prompt" if source.input_key else normalize_name(column)
+        _read_prompt(columns, row, source, row_kind, column, reader)
+    if isinstance(row.reply, str) and not any(map(columns.has, names)):
+        row.is_text = True
+        row.note("with no prompt, the two sides are plain text, and what they begin with is their prompt")
+    else:
+        preferences.settle_prompt(row)
+    extra_columns.read(columns, row, reader, with_reasoning=False)
+    row.history = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in row.history]
+    if (
+        source.prompt
+        and not row.is_text
+        and not any(turn["role"] == "user" for turn in as_messages(row.prompt, "user"))
+    ):
+        raise UserError("The two conversations have no question in common for the prompt file to wrap.")
+    apply_prompt_files(columns, row, source)
+
+
+def _read_prompt(
+    columns: Columns, row: Row, source: Source, row_kind: str, column: str, reader: MessageReader
+) -> set[str]:
+    """Returns the columns that make up the prompt."""
+    if row_kind in ("messages", "conversations") or holds_messages(columns.present[column], may_be_text=True):
+        row.prompt = reader.read(columns.take(column), column)
+    else:
+        row.prompt = columns.text(column)
+        note_number_spelling(columns.present[column], row)
+    in_prompt = {column}
+    if row_kind == "instruction":  # Alpaca's format
+        if input_column := columns.find("input"):
+            in_prompt.add(input_column)
+            parts = [as_text(row.prompt, column), columns.text(input_column)]
+            row.prompt = "\n\n".join(part for part in parts if part.strip())
+        if isinstance(row.prompt, str) and not source.prompt_file:
+            row.prompt = extra_columns.with_context(row.prompt, columns, row)
+    return in_prompt
+
+
+def _prompt_column(columns: Columns, source: Source) -> tuple[str, str]:
+    """Returns the row's kind, which is a key of `_REPLY_OF`, and the column that holds its prompt."""
     if key := source.text_key or source.input_key:
         column = columns.find(key)
         if not column:

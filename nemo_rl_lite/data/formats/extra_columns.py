@@ -27,7 +27,8 @@ _LABELS = {"label", "kto_tag"}
 _READ = {"system", "system_prompt", "chat_template_kwargs", "tools", "functions", "history"}
 _ALL_READ = {*_READ, *_TEMPLATE_FLAGS, *REASONING_KEYS}
 _MEANT_TO_BE_SEEN = {*_FOR_THE_PROMPT, *_PROMPTS, *_READ}
-_KNOWN = {*_MEANT_TO_BE_SEEN, *_MEDIA, *_WEIGHTS, *_LABELS}
+_MARGIN = "margin"
+_KNOWN = {*_MEANT_TO_BE_SEEN, *_MEDIA, *_WEIGHTS, *_LABELS, _MARGIN}
 
 
 def with_context(prompt: str, columns: Columns, row: Row) -> str:
@@ -67,8 +68,10 @@ def check_unused(columns: Columns, row: Row, source: Source, row_format: RowForm
         if name in _LABELS:
             if not row.is_text and (trains_reply or "completion" in map(normalize_name, columns.used)):
                 _check_label(columns, row, column)
-        elif name in _WEIGHTS and trains_reply and as_flag(value) is not True:
+        elif name in _WEIGHTS and row_format != RowFormat.PROMPTS and as_flag(value) is not True:
             raise UserError(f"The row has {column}={value!r:.40}, and all rows weigh alike. Repeat rows, or {fix}.")
+        elif name == _MARGIN and row_format == RowFormat.SCORED_PAIRS:
+            row.warn(f"{column!r} is not used, though TRL would ask that much of the scores' difference")
         elif name in _MEDIA:
             raise UserError(f"The row has {column!r}, and only text can be trained. Remove such rows, or {fix}.")
         elif name in _MEANT_TO_BE_SEEN and not _is_in_the_text(value, row):

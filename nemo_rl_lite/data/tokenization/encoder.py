@@ -11,7 +11,7 @@ from nemo_rl_lite.data.chat.renderer import ConversationRenderer
 from nemo_rl_lite.data.chat.special_tokens import ESCAPE
 from nemo_rl_lite.data.chat.turns import TOOL_ROLES, Turn
 from nemo_rl_lite.data.formats.messages import reasoning_of
-from nemo_rl_lite.data.row import Message, Row
+from nemo_rl_lite.data.row import Message, Row, as_messages
 from nemo_rl_lite.data.tokenization.round_trip import OPT_OUT, RoundTripChecker
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
 from nemo_rl_lite.errors import UserError
@@ -64,6 +64,18 @@ class Encoder:
             mask[start:end] = b"\1" * (end - start)
         return tokens, mask
 
+    def whole(self, row: Row) -> list[int]:
+        """Returns the prompt and the reply as a reward model reads them: as the template writes them, or with EOS."""
+        if self.renderer and not row.is_text:
+            turns = self._turns(row, as_messages(row.reply, "assistant"))
+            for turn in turns:
+                turn.is_trained = False
+            text, _ = self.renderer.sample(turns, self.variables(row), row)
+            return self._encode_checked(text, row, with_offsets=False).ids
+        reply = self._without_template(row, row.reply)
+        encoding = self._encode_checked(self._without_template(row, row.prompt) + reply, row, with_offsets=False)
+        return self._with_bos(self._with_end(encoding.ids, reply))
+
     def text(self, text: str) -> list[int]:
         """Returns the tokens of text that is already rendered and escaped."""
         return self._encode(text, with_offsets=False).ids
@@ -106,13 +118,17 @@ class Encoder:
                 tokens = apart
             else:
                 [(start, _)] = _token_spans(encoding, [(len(prompt), len(prompt + reply))])
-        last_token = self._encode(reply.rstrip()[-100:]).ids[-1:]
-        if self.tokenizer.stop_token_ids.isdisjoint(last_token):
-            if self.tokenizer.eos_token_id is None:
-                raise UserError("The tokenizer has no EOS token to end plain text with.")
-            tokens = [*tokens, self.tokenizer.eos_token_id]
+        tokens = self._with_end(tokens, reply)
         whole = self._with_bos(tokens)
         return whole, [(start + len(whole) - len(tokens), len(whole))]
+
+    def _with_end(self, tokens: list[int], reply: str) -> list[int]:
+        last_token = self._encode(reply.rstrip()[-100:]).ids[-1:]
+        if not self.tokenizer.stop_token_ids.isdisjoint(last_token):
+            return tokens
+        if self.tokenizer.eos_token_id is None:
+            raise UserError("The tokenizer has no EOS token to end plain text with.")
+        return [*tokens, self.tokenizer.eos_token_id]
 
     def _turns(self, row: Row, reply: list[Message]) -> list[Turn]:
         assert self.template
@@ -122,7 +138,7 @@ class Encoder:
                 f"The prompt already holds {marker!r}, which opens the chat template, and would be templated twice. "
                 "Set policy.tokenizer.chat_template=none to use prompts as they are, or give the row as messages."
             )
-        prompt = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+        prompt = as_messages(row.prompt, "user")
         turns = [Turn(message, number) for number, message in enumerate(prompt, 1)]
         turns += [Turn(message, number, _is_trained(message)) for number, message in enumerate(reply, len(turns) + 1)]
         if row.history:

@@ -24,8 +24,10 @@ from nemo_rl_lite.data.tokenization import tokenizer_files
 from nemo_rl_lite.data.tokenization.round_trip import PROBES, first_difference
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import hub
+from nemo_rl_lite.models.score_head import ScoreHead
 from nemo_rl_lite.replies.reasoning import TAGS
 from nemo_rl_lite.storage.checksums import file_digest
+from nemo_rl_lite.storage.manifest import json_object
 
 _FILES = ("*token*.*", "vocab.*", "merges.txt", "*.jinja", "*chat_templates/*.jinja", "config.json")
 _EXPORT = "export"
@@ -59,6 +61,20 @@ class Tokenizer:
         backend.no_padding()
         backend.no_truncation()
         return backend
+
+    @cached_property
+    def pad_token_id(self) -> int | None:
+        for name in ("tokenizer_config.json", "special_tokens_map.json"):
+            token = json_object(self._files_for_export / name).get("pad_token")
+            if token:
+                return self.backend.token_to_id(token["content"] if isinstance(token, dict) else token)
+        return None
+
+    def padding_for(self, head: ScoreHead) -> int | None:
+        """Returns the token that a score head skips at the end of a sequence. A new head's is chosen as in TRL."""
+        if head.is_stored:
+            return head.pad_token_id
+        return self.eos_token_id if self.pad_token_id is None else self.pad_token_id
 
     @cached_property
     def template(self) -> ChatTemplate | None:
@@ -96,10 +112,14 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         # A template that an earlier export left there would win over having none.
         (folder / "chat_template.jinja").unlink(missing_ok=True)
-        source = self._folder / _EXPORT if (self._folder / _EXPORT).is_dir() else self._folder  # as in format 1
+        source = self._files_for_export
         for name in (file.relative_to(source) for file in source.rglob("*.*") if file.name != METADATA_FILE):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, folder / name)  # not its permissions: the cache may be read-only
+
+    @property
+    def _files_for_export(self) -> Path:
+        return self._folder / _EXPORT if (self._folder / _EXPORT).is_dir() else self._folder  # as in format 1
 
 
 def load_tokenizer(

@@ -78,9 +78,9 @@ class AsyncSource(RolloutSource):
         metrics.values["train/trajectory_age_mean"] = float(ages.mean())
         metrics.values["train/trajectory_age_max"] = int(ages.max())
 
-    def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> None:
+    def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> Rollouts:
         self._ahead.update_weights()
-        super().validate(step, rows, metrics)
+        return super().validate(step, rows, metrics)
 
     def prepare_to_save(self) -> None:
         if not self._stores_batches:

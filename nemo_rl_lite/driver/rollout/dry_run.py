@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nemo_rl_lite.config.scorer import RewardModelConfig
 from nemo_rl_lite.data.prepare import PreparedData
 from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.driver.rollout.episode import Episode
@@ -41,7 +42,8 @@ def try_user_code(plan: Plan, data: PreparedData, steps: int) -> None:
         return
     group_size = settings.rollout.num_generations_per_prompt  # a reward may need a whole group
     state = TrainerState(global_step=0, max_steps=steps, epoch=0.0, max_completion_length=plan.max_new_tokens)
-    env = settings.env.model_copy(update={"rewards": user_rewards, "reward_weights": None, "num_workers": 1})
+    changes = {"rewards": user_rewards, "reward_weights": None, "reward_model": RewardModelConfig(), "num_workers": 1}
+    env = settings.env.model_copy(update=changes)
     with ProcessPool(env) as pool:
         player = GroupPlayer(plan, data.tokenizer, pool, max_turns=1)
         for prompt in _one_for_each_environment(data, len(env.environments)):

@@ -18,9 +18,12 @@ from nemo_rl_lite.rewards.text import text_of
 
 LOGGED_PER_GROUP = 4
 """So that good and bad samples of one prompt stand side by side."""
+OF_REWARDS = ("reward", "reward_failures", "reward_retries", "unscored_samples", "no_signal_share")
 
 
-def rollout_metrics(sampled: Sequence[Rollouts], prefix: str, is_mix: bool) -> dict[str, float]:
+def rollout_metrics(
+    sampled: Sequence[Rollouts], prefix: str, is_mix: bool, has_rewards: bool = True
+) -> dict[str, float]:
     transcripts = [transcript for rollouts in sampled for group in rollouts.groups for transcript in group]
     rewards = np.concatenate([rollouts.rewards for rollouts in sampled])
     lengths = np.concatenate([rollouts.batch.trained_lengths for rollouts in sampled]).tolist()
@@ -64,6 +67,8 @@ def rollout_metrics(sampled: Sequence[Rollouts], prefix: str, is_mix: bool) -> d
     metrics |= {name: _mean(np.array(values)) for name, values in averaged.items()}
     for environment, its_own in by_environment.items():
         metrics |= {f"environments/{environment}/{name}": value for name, value in _episode_metrics(its_own).items()}
+    if not has_rewards:
+        metrics = {name: value for name, value in metrics.items() if name.rpartition("/")[2] not in OF_REWARDS}
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 

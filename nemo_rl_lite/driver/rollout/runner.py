@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from nemo_rl_lite.config.scorer import REWARD_MODEL
 from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.driver.policy import Policy
 from nemo_rl_lite.driver.rollout.colocated_turns import ColocatedTurns
 from nemo_rl_lite.driver.rollout.episode import Episode, Transcript, to_batch
 from nemo_rl_lite.driver.rollout.group_player import GroupPlayer
 from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
+from nemo_rl_lite.driver.rollout.reward_model import RewardModel
 from nemo_rl_lite.driver.rollout.scores import ScoredGroup, ScoreKeeper, Scores
 from nemo_rl_lite.driver.step_metrics import StepMetrics
 from nemo_rl_lite.driver.tracking.console import warn
@@ -63,6 +65,7 @@ class RolloutRunner:
         self._pool = pool
         self._groups = GroupPlayer(plan, policy.tokenizer, pool, max_turns)
         self._score_keeper = ScoreKeeper(pool.config, warn)
+        self._reward_model = RewardModel(policy.scorers[REWARD_MODEL]) if REWARD_MODEL in policy.scorers else None
         self._has_turns = max_turns > 1 or bool(pool.config.environment)
         self._has_tools = bool(pool.config.tools) or any(one.tool_names for one in definitions_of(pool.config).values())
 
@@ -105,6 +108,8 @@ class RolloutRunner:
         return TrainerState(**progress, max_completion_length=self.max_completion_length)
 
     def _rollouts(self, groups: list[list[Episode]], scored: list[ScoredGroup], split: str) -> Rollouts:
+        if self._reward_model:
+            scored = self._reward_model.add_to(scored)
         scores = self._score_keeper.add_up(scored, split)
         batch = to_batch([episode for group in groups for episode in group])
         transcripts = [group.transcripts for group in scored]

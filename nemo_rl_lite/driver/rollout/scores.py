@@ -78,8 +78,7 @@ class ScoreKeeper:
         scores = Scores(np.zeros(shape), {})
         from_environments = self._environment_rewards(groups, scores, split)
         weighted = [from_environments]
-        weights = config.reward_weights or [1.0] * len(config.rewards)
-        for index, (name, weight) in enumerate(zip(config.rewards, weights, strict=True)):
+        for index, (name, weight) in enumerate(config.weighted_rewards):
             values = np.full(shape, np.nan)
             errors = _collect(groups, index, name, values, scores)
             self._report_reward(name, split, groups, index, errors)

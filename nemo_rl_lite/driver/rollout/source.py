@@ -32,7 +32,9 @@ class RolloutSource:
         self._group_size = settings.rollout.num_generations_per_prompt
         self._max_turns = settings.rollout.max_rollout_turns
         self._logged_samples = settings.logger.num_samples_per_step
-        self._reward_monitor = RewardMonitor(warn)
+        self._reward_monitor = RewardMonitor(warn) if settings.algorithm_class.learns_from_rewards else None
+        self._has_rewards = settings.env.gives_rewards
+        self._algorithm = settings.algorithm
 
     def sample(self, step: int, metrics: StepMetrics) -> Rollouts:
         """Samples and scores a group for each prompt of the next batch."""
@@ -50,17 +52,19 @@ class RolloutSource:
 
         `advantages` holds those of the first batch's groups that were trained on, by index.
         """
-        metrics.values |= rollout_metrics(sampled, "train", self._data.train.is_mix)
+        metrics.values |= rollout_metrics(sampled, "train", self._data.train.is_mix, self._has_rewards)
         metrics.samples += sample_lines(sampled[0], self._logged_samples, "train", advantages)
 
-    def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> None:
+    def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> Rollouts:
+        """Samples once for each of these rows, and adds `val/reward` and its like."""
         validation = self._data.validation
         assert validation
         prompts = [validation.prompt(row) for row in rows]
         progress = self._progress(step, self._loader.taken)
         rollouts = self._runner.run(prompts, 1, [VALIDATION_STREAM], progress, split="validation")
-        metrics.values |= rollout_metrics([rollouts], "val", validation.is_mix)
+        metrics.values |= rollout_metrics([rollouts], "val", validation.is_mix, self._has_rewards)
         metrics.samples += sample_lines(rollouts, self._logged_samples, "validation")
+        return rollouts
 
     def prepare_to_save(self) -> None:
         """Waits for all that `save` should write."""
@@ -75,15 +79,16 @@ class RolloutSource:
         self._runner.close()
 
     def _check(self, rollouts: Rollouts, step: int, number: int, is_last: bool) -> None:
-        self._reward_monitor.check(rollouts.scores, number, is_last)
+        if self._reward_monitor:
+            self._reward_monitor.check(rollouts.scores, number, is_last)
         if step == 1 and self._max_turns == 1:
-            _warn_of_single_turns(rollouts)
+            _warn_of_single_turns(rollouts, self._algorithm)
 
     def _progress(self, steps_done: int, batches_taken: int) -> dict[str, float]:
         loader = self._loader
         return {"global_step": steps_done, "max_steps": loader.steps, "epoch": batches_taken / loader.per_epoch}
 
 
-def _warn_of_single_turns(rollouts: Rollouts) -> None:
+def _warn_of_single_turns(rollouts: Rollouts, algorithm: str) -> None:
     if any(transcript.ending == Ending.OUT_OF_TURNS for group in rollouts.groups for transcript in group):
-        warn("The environment has more to say, but grpo.max_rollout_turns=1 ends each episode after one turn.")
+        warn(f"The environment has more to say, but {algorithm}.max_rollout_turns=1 ends each episode after one turn.")

@@ -8,7 +8,7 @@ from nemo_rl_lite.driver.tracking.console import say
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.split import possible_splits
 
-TRAINER_PHASES = ("logprobs", "training", "optimizer")
+TRAINER_PHASES = ("logprobs", "teacher", "training", "optimizer")
 STEPS_TO_ADVISE = 8
 """Advice comes after this many steps beyond the warm-up, and at the end of the run if it has changed."""
 MUCH_IDLE = 0.25
@@ -74,6 +74,8 @@ class BalanceMonitor:
 def advice(plan: Plan, trainers_idle: float, samplers_idle: float, load: float) -> str:
     assert plan.samplers and plan.settings.rollout
     lag = plan.settings.rollout.lag
+    if ASYNC.partition(".")[0] not in plan.settings.algorithm_class.sections():
+        return "They take turns. With policy.generation.colocated.enabled=true all workers would do both."
     if not lag or not lag.steps:
         overlap = f"{ASYNC}.max_trajectory_age_steps=1" if lag else f"{ASYNC}.enabled=true"
         return f"They take turns. With {overlap} they would work at the same time."

@@ -53,7 +53,7 @@ class ProgressDisplay:
             say(f"{prefix}  {self._describe(step, metrics)}")
         if metrics.get("train/skipped_updates"):
             warn(f"In step {step} a gradient was not finite, and its update was skipped.")
-        for name in ("val/loss", "val/reward"):
+        for name in ("val/loss", "val/accuracy", "val/reward"):
             if name in metrics:
                 say(f"{prefix}  {name} {metrics[name]:.4f}")
 
@@ -64,6 +64,8 @@ class ProgressDisplay:
     def _describe(self, step: int, metrics: Mapping[str, float]) -> str:
         seconds_per_step = (time.monotonic() - self._started) / (step - self._start_step)
         time_left = timedelta(seconds=round(seconds_per_step * (self._total_steps - step)))
-        name = "reward" if "train/reward" in metrics else "loss"
-        value = metrics[f"train/{name}"]
-        return f"{name} {value:.4f}  {metrics['perf/tokens_per_second']:,.0f} tokens/s  {time_left} left"
+        names = ["loss", "accuracy", "reward"]
+        if "train/reward" in metrics and "time/teacher" not in metrics:  # GRPO's loss says nothing of progress
+            names = ["reward"]
+        values = "  ".join(f"{name} {metrics[f'train/{name}']:.4f}" for name in names if f"train/{name}" in metrics)
+        return f"{values}  {metrics['perf/tokens_per_second']:,.0f} tokens/s  {time_left} left"

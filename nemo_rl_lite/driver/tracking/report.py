@@ -19,7 +19,10 @@ from nemo_rl_lite.storage import atomic_files, manifest
 from nemo_rl_lite.storage.plain import plain
 
 NAME = "report.html"
-LEADING_CHARTS = ("val/loss", "train/loss", "train/grad_norm", "train/lr", "perf/tokens_per_second", "time/step")
+LEADING_CHARTS = (
+    *("val/accuracy", "val/loss", "val/reward", "train/accuracy", "train/margin", "train/loss", "train/reward"),
+    *("train/grad_norm", "train/lr", "perf/tokens_per_second", "time/step"),
+)
 LEADING_CHARTS_WITH_REWARDS = (
     "val/reward",
     "train/reward",
@@ -32,8 +35,8 @@ LEADING_CHARTS_WITH_REWARDS = (
 """GRPO's loss stays near 0, and says nothing of progress."""
 SIGNATURE = b"""<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 """The line by which we know a report as one of ours."""
-PHASES = ("sampling", "tools", "rewards", "logprobs", "training", "optimizer", "overhead", "weight_update")
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777", "#332288")
+PHASES = ("sampling", "tools", "rewards", "logprobs", "training", "optimizer", "overhead", "weight_update", "teacher")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777", "#332288", "#882255")
 ENDINGS = {
     "done": "The episode came to its end.",
     "out_of_turns": "The episode ran out of turns.",
@@ -117,7 +120,7 @@ def _charted_metrics(runs: Iterable[list[dict[str, Any]]]) -> list[str]:
     logged: set[str] = set()
     for line in chain.from_iterable(runs):
         logged.update(name for name, value in line.items() if value is not None)
-    has_rewards = "train/completion_length" in logged or "val/reward" in logged
+    has_rewards = ("train/completion_length" in logged or "val/reward" in logged) and "time/teacher" not in logged
     leading = LEADING_CHARTS_WITH_REWARDS if has_rewards else LEADING_CHARTS
     others = [name for name in logged - {"step", *leading} if name == "time/step" or not name.startswith("time/")]
     return [name for name in leading if name in logged] + sorted(others)

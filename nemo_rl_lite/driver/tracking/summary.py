@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
@@ -9,22 +10,26 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
+from nemo_rl_lite.config.scorer import REWARD_MODEL, TEACHER
 from nemo_rl_lite.data.prepare import PreparedData
 from nemo_rl_lite.data.splits import listed
 from nemo_rl_lite.driver.dataloader import DataLoader
 from nemo_rl_lite.driver.microbatching import assign_for
 from nemo_rl_lite.driver.run_directory import preview_row
 from nemo_rl_lite.driver.tracking.console import printable
+from nemo_rl_lite.models import hub
+from nemo_rl_lite.models.classifier import Classifier
 from nemo_rl_lite.planning.packing import group_by_prompt, microbatch_length, pad_rows, segment_lengths, to_segments
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.hardware import missing_for_triton
 from nemo_rl_lite.preflight.host_memory import node_bytes
-from nemo_rl_lite.preflight.memory import sampling_bytes, training_bytes
+from nemo_rl_lite.preflight.memory import sampling_bytes, scoring_bytes, training_bytes
 from nemo_rl_lite.protocol.types import Sample
 
 GIB = 2**30
 SHOWN_TOKENS = 600
 LABEL_WIDTH = 9
+SCORER_LABELS = {TEACHER: "Teacher", REWARD_MODEL: "Reward"}
 
 
 def plan_facts(plan: Plan, data: PreparedData) -> dict[str, Any]:
@@ -64,6 +69,8 @@ def plan_facts(plan: Plan, data: PreparedData) -> dict[str, Any]:
         "padding_share": _padding_share(plan, data),
         "memory_bytes": {"training": training_bytes(plan), "sampling": sampling_bytes(sampling_plan)},
         "samplers": _sampler_facts(plan),
+        "scorers": {key: _scorer_facts(scorer) for key, scorer in plan.scorers.items()},
+        "reward_model_notes": data.reward_model_notes,
         "host_memory_bytes": node_bytes(plan),
     }
 
@@ -76,6 +83,7 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
         "Backend": ("\n" + " " * LABEL_WIDTH).join(facts["backend_notes"]),
         "Layout": f"{plan.layout.world_size} x {plan.device} = {plan.layout}",
         **({"Samplers": _describe_samplers(plan)} if plan.samplers else {}),
+        **{SCORER_LABELS[key]: _describe_scorer(scorer, facts) for key, scorer in plan.scorers.items()},
         "Data": _describe_data(plan, facts),
         "Steps": _describe_steps(plan, facts),
         "Padding": _describe_padding(plan, facts),
@@ -98,13 +106,21 @@ def summary(plan: Plan, facts: dict[str, Any]) -> str:
 def first_row(plan: Plan, data: PreparedData) -> Text:
     """Returns the end of the first row as the model sees it, for a dry run."""
     row = preview_row(plan, data, 0)
-    pairs = list(zip(row["token_ids"], row["loss_mask"], strict=True))
+    if "rejected" in row:
+        marked = "the scored token" if plan.model.score_head else "trained tokens"
+        chosen = _marked(f"The first pair's chosen side, with {marked} in ⟦brackets⟧:", row, data)
+        return chosen + _marked("Its rejected side:", row["rejected"], data)
     if any(row["loss_mask"]):
         heading = "The first row, with trained tokens in ⟦brackets⟧:"
     elif plan.settings.env.environment:
         heading = "The first prompt, without any text that the environment's reset adds:"
     else:
         heading = "The first prompt:"
+    return _marked(heading, row, data)
+
+
+def _marked(heading: str, row: dict[str, Any], data: PreparedData) -> Text:
+    pairs = list(zip(row["token_ids"], row["loss_mask"], strict=True))
     shown = Text(f"\n{heading}\n")
     if len(pairs) > SHOWN_TOKENS:
         shown.append(f"({len(pairs) - SHOWN_TOKENS:,} tokens, and then) ", "dim")
@@ -146,6 +162,32 @@ def _describe_samplers(plan: Plan) -> str:
         mode = f"a fixed lag of {lag.steps}"
     where = f"{samplers.share.workers} x {plan.device} more, on {samplers.share.nodes} node(s)"
     return f"{where} = {samplers.count} x ({samplers.plan.layout}); {mode}"
+
+
+def _scorer_facts(scorer: Plan) -> dict[str, Any]:
+    is_whole = isinstance(scorer.model, Classifier)
+    return {
+        "model": hub.pinned(scorer.model_name),
+        "parameters": scorer.model.parameters,
+        "backend": "transformers" if is_whole else scorer.settings.policy.backend.name,
+        "precision": scorer.precision,
+        "layout": asdict(scorer.layout),
+        "max_total_sequence_length": scorer.max_length,
+        "train_mb_tokens": scorer.microbatch_tokens,
+        "memory_bytes": scoring_bytes(scorer),
+    }
+
+
+def _describe_scorer(scorer: Plan, facts: dict[str, Any]) -> str:
+    own = facts["scorers"][scorer.scorer_key]
+    parts = own["memory_bytes"]
+    lines = [
+        f"{scorer.model_name}: {own['parameters'] / 1e6:,.0f}M parameters in {scorer.precision}, on {own['backend']}",
+        f"{scorer.layout} on the trainers' devices; a further {sum(parts.values()) / GIB:.1f} GiB ({_in_gib(parts)})",
+    ]
+    if scorer.scorer_key == REWARD_MODEL:
+        lines += facts["reward_model_notes"]
+    return ("\n" + " " * LABEL_WIDTH).join(lines)
 
 
 def _backend_notes(plan: Plan) -> Iterator[str]:
@@ -194,7 +236,7 @@ def _describe_data(plan: Plan, facts: dict[str, Any]) -> str:
 
 def _describe_steps(plan: Plan, facts: dict[str, Any]) -> str:
     steps = f"{facts['steps']:,}"
-    batch = f"{plan.batch_size} rows"
+    batch = f"{plan.batch_size} {'pairs' if plan.settings.row_format.holds_pairs else 'rows'}"
     rollout = plan.settings.rollout
     if rollout:
         batch = f"{rollout.num_prompts_per_step} prompts x {rollout.num_generations_per_prompt} samples"
@@ -248,7 +290,7 @@ def _padding_share(plan: Plan, data: PreparedData) -> float:
     samples = _first_samples(plan, data)
     real_tokens = 0
     padded_tokens = 0
-    for indices in chain.from_iterable(assign_for(plan, samples)):
+    for indices in chain.from_iterable(assign_for(plan, samples, plan.settings.row_format.holds_pairs)):
         microbatch = [samples[index] for index in indices]
         if not plan.packs:
             real_tokens += sum(sample.length - 1 for sample in microbatch)
@@ -265,6 +307,8 @@ def _padding_share(plan: Plan, data: PreparedData) -> float:
 def _first_samples(plan: Plan, data: PreparedData) -> list[Sample]:
     """Returns the first step's samples. Completions that are yet to be sampled are taken at half their limit."""
     rows = DataLoader(plan, len(data.train)).next_batch()
+    if plan.settings.row_format.holds_pairs:
+        return [sample for group, row in enumerate(rows) for sample in data.train.pair(row, group)]
     if not plan.settings.rollout:
         return [data.train.sample(row) for row in rows]
     samples = []

@@ -44,8 +44,12 @@ class Actor:
 
     worker: Any = None
 
-    def start(self, plan: Plan, rank: int, heartbeat_key: str, log_folder: Path, role: Role) -> None:
-        """Does all that needs neither the other ranks nor the model's weights."""
+    def gpu(self) -> str | None:
+        """Returns the GPU that Ray has given this actor, if any."""
+        return next(map(str, ray.get_gpu_ids()), None)
+
+    def start(self, plan: Plan, rank: int, heartbeat_key: str, log_folder: Path, role: Role, gpu: str | None) -> None:
+        """Does all that needs neither the other ranks nor the model's weights. A scorer's `gpu` is a trainer's."""
         self.plan = plan
         self.rank = rank
         self.title = f"{role.title} {rank}"
@@ -55,8 +59,8 @@ class Actor:
             os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Megatron's small compiled helpers would need a C++ compiler
         else:
             # Ray does not always set this: RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES turns that off.
-            [gpu] = ray.get_gpu_ids()
-            os.environ["CUDA_VISIBLE_DEVICES"] = str(gpu)
+            assert gpu
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpu
         self._import_worker()
 
     def free_address(self) -> str:
@@ -66,10 +70,10 @@ class Actor:
             return f"tcp://{ip}:{probe.getsockname()[1]}"
 
     def build(self, rendezvous: str, model_folder: Path) -> None:
-        from nemo_rl_lite.worker.worker import Worker
+        from nemo_rl_lite.worker.worker import worker_class
 
         _choose_gloo_interface()
-        self.worker = self._guarded("start-up", Worker, self.plan, self.rank, rendezvous, model_folder)
+        self.worker = self._guarded("start-up", worker_class(self.plan), self.plan, self.rank, rendezvous, model_folder)
 
     def call(self, wants_result: bool, packed: bytes, *resolved: Any) -> Any:
         call = unpack(wants_result, packed, resolved)
@@ -81,7 +85,7 @@ class Actor:
     def _import_worker(self) -> None:
         try:
             with _without_garbage_collection(), hiding_modules(UNUSED_BY_WORKERS):
-                importlib.import_module("nemo_rl_lite.worker.worker").backend_class(self.plan)
+                importlib.import_module("nemo_rl_lite.worker.worker").worker_class(self.plan)
                 if self.plan.model.rope_needs_transformers:
                     importlib.import_module("transformers.models.auto.modeling_auto")  # reading a config would, later
         except (OSError, ImportError, RuntimeError) as error:

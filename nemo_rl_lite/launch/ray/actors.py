@@ -1,4 +1,4 @@
-"""The Ray actors of one world of ranks: the trainers, or one sampler."""
+"""The Ray actors of one world of ranks: the trainers, a sampler or a scorer."""
 
 import secrets
 from collections.abc import Sequence
@@ -19,16 +19,25 @@ class Actors:
     """One actor for each rank. Only `wait_until_built` waits for them."""
 
     def __init__(
-        self, plan: Plan, cluster: RayCluster, placement: Any, nodes: Sequence[int], log_folder: Path, role: Role
+        self,
+        plan: Plan,
+        cluster: RayCluster,
+        placement: Any,
+        nodes: Sequence[int],
+        log_folder: Path,
+        role: Role,
+        beside: "Actors | None" = None,
     ) -> None:
-        """`nodes` has each rank's bundle in `placement`."""
+        """`nodes` has each rank's bundle in `placement`. With `beside`, each rank shares that rank's device."""
         self._scratch = cluster.scratch if plan.settings.cluster.num_nodes == 1 else None
-        actor_class = ray.remote(num_cpus=1, num_gpus=1 if plan.device == "cuda" else 0)(Actor)
+        reserved = 0 if beside else 1
+        actor_class = ray.remote(num_cpus=reserved, num_gpus=reserved if plan.device == "cuda" else 0)(Actor)
         strategies = [PlacementGroupSchedulingStrategy(placement, node) for node in nodes]
         actors = [actor_class.options(scheduling_strategy=strategy).remote() for strategy in strategies]
         self.group = ActorGroup(plan, actors, secrets.token_hex(4), log_folder, role)
+        self._gpus: list[Any] = beside._gpus if beside else [actor.gpu.remote() for actor in actors]
         self._starting = [
-            actor.start.remote(plan, rank, self.group.heartbeat_key(rank), log_folder, role)
+            actor.start.remote(plan, rank, self.group.heartbeat_key(rank), log_folder, role, self._gpus[rank])
             for rank, actor in enumerate(actors)
         ]
         self._building: list[Any] = []

@@ -1,4 +1,4 @@
-"""Reserves a run's part of the cluster, and places the trainers and any samplers in it."""
+"""Reserves a run's part of the cluster, and places the trainers, samplers and scorers in it."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +13,7 @@ from nemo_rl_lite.launch.ray.actor import TRAINER, Role
 from nemo_rl_lite.launch.ray.actors import Actors
 from nemo_rl_lite.launch.ray.calls import ActorGroup
 from nemo_rl_lite.launch.ray.cluster import RayCluster
+from nemo_rl_lite.models import hub
 from nemo_rl_lite.planning.plan import Plan
 
 
@@ -34,6 +35,10 @@ class RayWorkers(SamplerLauncher):
         # Ranks count through TP and CP first, so those groups stay within a node where they fit.
         trainer_nodes = [plan.trainer_share.node_of(rank) for rank in range(plan.layout.world_size)]
         self._trainers = Actors(plan, cluster, self.placement, trainer_nodes, log_folder, TRAINER)
+        self._scorers = {
+            key: Actors(scorer, cluster, self.placement, trainer_nodes, log_folder, _role_of(key), self._trainers)
+            for key, scorer in plan.scorers.items()
+        }
         self._samplers = {
             index: self._new_sampler(index) for index in range(plan.samplers.count if plan.samplers else 0)
         }
@@ -42,17 +47,21 @@ class RayWorkers(SamplerLauncher):
         return self
 
     def __exit__(self, *_: object) -> None:
-        for actors in (self._trainers, *self._samplers.values()):
+        for actors in (self._trainers, *self._scorers.values(), *self._samplers.values()):
             actors.kill()
         remove_placement_group(self.placement)
 
     def build(self, model_folder: Path) -> ActorGroup:
-        """Returns the trainers once they hold the model. The samplers load it meanwhile."""
+        """Returns the trainers once they and any scorers hold their models. The samplers load it meanwhile."""
         self._model_folder = model_folder
         for actors in (self._trainers, *self._samplers.values()):
             actors.start_building(model_folder)
-        self._trainers.wait_until_built()
+        for key, actors in self._scorers.items():
+            actors.start_building(hub.fetch_weights(self.plan.scorers[key].model_name))
+        for actors in (self._trainers, *self._scorers.values()):
+            actors.wait_until_built()
         group = self._trainers.group
+        group.scorers = {key: actors.group for key, actors in self._scorers.items()}
         group.nodes = list(placement_group_table(self.placement)["bundles_to_node_id"].values())
         group.sampler_launcher = self
         return group
@@ -94,3 +103,8 @@ class RayWorkers(SamplerLauncher):
                 f"The cluster did not offer {wanted} within cluster.wait_timeout_seconds={limit:g}. "
                 f"It has {free['GPU']:g} GPU(s) and {free['CPU']:g} CPU(s) free."
             )
+
+
+def _role_of(scorer_key: str) -> Role:
+    name = scorer_key.rpartition(".")[2]
+    return Role(f"The {name.replace('_', ' ')}'s worker", name)

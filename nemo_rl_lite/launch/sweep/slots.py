@@ -96,7 +96,7 @@ def _slots_needed(plan: Plan, total: int, points: int) -> int:
     """Returns a point's number of slots. On CPU that is its share of the cores, or of the memory if that is more."""
     if plan.device == "cuda" or not _is_local(plan):
         return plan.total_workers
-    memory_share = memory.peak_bytes(plan) / (memory.USABLE["cpu"] * plan.device_memory)
+    memory_share = (memory.peak_bytes(plan) + memory.scorers_bytes(plan)) / (memory.USABLE["cpu"] * plan.device_memory)
     return max(plan.total_workers, total // points, int(memory_share * total) + 1)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from nemo_rl_lite.errors import UnsupportedModel, UserError
 from nemo_rl_lite.models.architecture import Architecture, Block
 from nemo_rl_lite.models.family import ANY_VALUE, Config, Family, length_with_yarn, rope_settings, rope_type
+from nemo_rl_lite.models.score_head import ScoreHead, is_classifier
 
 MODULES = (
     "llama",
@@ -59,18 +60,22 @@ def read_config(config_file: Path) -> dict[str, Any]:
     return config
 
 
-def read_architecture(config_file: Path) -> Architecture:
+def read_architecture(config_file: Path, with_score_head: bool = False) -> Architecture:
     """Returns the model's shape, or refuses a model that would not be computed rightly."""
     given = read_json(config_file)
     family = _supported_family(given.get("model_type"))
     try:
         config = {**family.defaults, **family.flatten_config(given)}
         _refuse_unsupported(family, config)
+        if not (with_score_head and is_classifier(given)):
+            _refuse_other_heads(config)
         model = family.parse_config(config, _parse_llama_keys(family, config))
     except KeyError as missing:
         raise UserError(f"{config_file} has no {missing}.") from None
     if model.experts and not model.experts.layers:
         raise UnsupportedModel(f"This {model.family} model has no layer with experts.")
+    if with_score_head:
+        model = replace(model, tied_head=False, score_head=ScoreHead.of(given, family.classifier))
     return model if model.layers_with(Block.MLP) else replace(model, mlp_size=0)
 
 
@@ -176,5 +181,8 @@ def _refuse_unsupported(family: Family, config: Config) -> None:
         found = rope.get(key, config.get(key))
         if supported is not ANY_VALUE and found not in (supported, None):
             raise UnsupportedModel(f"The model's config has {key}={found!r}, and only {supported!r} is supported.")
+
+
+def _refuse_other_heads(config: Config) -> None:
     if not all(name.endswith("ForCausalLM") for name in config.get("architectures") or []):
         raise UserError(f"The model is a {config['architectures'][0]}, not a causal language model.")

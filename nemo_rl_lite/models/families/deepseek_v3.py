@@ -38,6 +38,7 @@ def parse_config(config: Config, model: Architecture) -> Architecture:
 
 FAMILY = Family(
     model_type="deepseek_v3",
+    classifier="DeepseekV3ForSequenceClassification",
     # Kimi-K2 names its own copy of this code. transformers reads Kimi-K2.5's language model in the same way.
     aliases=("kimi_k2",),
     defaults={

@@ -23,6 +23,7 @@ def parse_config(config: Config, model: Architecture) -> Architecture:
 
 FAMILY = Family(
     model_type="gpt_oss",
+    classifier="GptOssForSequenceClassification",
     defaults={
         "max_position_embeddings": 131072,
         "num_key_value_heads": 8,

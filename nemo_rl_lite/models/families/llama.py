@@ -2,4 +2,6 @@
 
 from nemo_rl_lite.models.family import Family
 
-FAMILY = Family(model_type="llama", defaults={"max_position_embeddings": 2048})
+FAMILY = Family(
+    model_type="llama", classifier="LlamaForSequenceClassification", defaults={"max_position_embeddings": 2048}
+)

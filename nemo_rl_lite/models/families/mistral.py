@@ -10,6 +10,7 @@ def parse_config(config: Config, model: Architecture) -> Architecture:
 
 FAMILY = Family(
     model_type="mistral",
+    classifier="MistralForSequenceClassification",
     defaults={"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     parse_config=parse_config,
 )

@@ -14,6 +14,7 @@ def parse_config(config: Config, model: Architecture) -> Architecture:
 
 FAMILY = Family(
     model_type="qwen3",
+    classifier="Qwen3ForSequenceClassification",
     defaults={
         "max_position_embeddings": 32768,
         "num_key_value_heads": 32,

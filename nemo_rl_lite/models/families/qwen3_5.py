@@ -15,13 +15,19 @@ def flatten_config(config: Config) -> Config:
     return {**config, **config["text_config"], "architectures": architectures, "tie_word_embeddings": is_tied}
 
 
-def wrapped(text_family: Family, model_type: str) -> Family:
+def wrapped(text_family: Family, model_type: str, classifier: str | None = None) -> Family:
     """Returns the family of the wrappers around another's models."""
 
     def parse_config(config: Config, model: Architecture) -> Architecture:
         return replace(text_family.parse_config(config, model), names=NAMES)
 
-    return replace(text_family, model_type=model_type, flatten_config=flatten_config, parse_config=parse_config)
+    return replace(
+        text_family,
+        model_type=model_type,
+        classifier=classifier,
+        flatten_config=flatten_config,
+        parse_config=parse_config,
+    )
 
 
-FAMILY = wrapped(qwen3_5_text.FAMILY, "qwen3_5")
+FAMILY = wrapped(qwen3_5_text.FAMILY, "qwen3_5", "Qwen3_5ForSequenceClassification")

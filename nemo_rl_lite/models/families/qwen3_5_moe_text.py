@@ -27,6 +27,7 @@ def parse_config(config: Config, model: Architecture) -> Architecture:
 FAMILY = replace(
     qwen3_5_text.FAMILY,
     model_type="qwen3_5_moe_text",
+    classifier=None,
     defaults={**qwen3_5_text.FAMILY.defaults, "num_key_value_heads": 2, "intermediate_size": 0},
     parse_config=parse_config,
 )

@@ -42,6 +42,7 @@ def _recurrent_layers(config: Config, layers: int) -> tuple[int, ...]:
 
 FAMILY = Family(
     model_type="qwen3_5_text",
+    classifier="Qwen3_5TextForSequenceClassification",
     defaults={
         "max_position_embeddings": 32768,
         "num_key_value_heads": 4,

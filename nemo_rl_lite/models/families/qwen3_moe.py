@@ -27,6 +27,7 @@ def parse_config(config: Config, model: Architecture) -> Architecture:
 
 FAMILY = Family(
     model_type="qwen3_moe",
+    classifier="Qwen3MoeForSequenceClassification",
     defaults={
         "max_position_embeddings": 32768,
         "num_key_value_heads": 4,

@@ -22,6 +22,7 @@ def parse_config(config: Config, model: Architecture) -> Architecture:
 FAMILY = replace(
     qwen3_5_text.FAMILY,
     model_type="qwen3_next",
+    classifier="Qwen3NextForSequenceClassification",
     defaults={
         **qwen3_5_text.FAMILY.defaults,
         "num_key_value_heads": 2,

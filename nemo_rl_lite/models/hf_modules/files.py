@@ -12,8 +12,9 @@ from transformers.pytorch_utils import Conv1D
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models import hf_writer
 from nemo_rl_lite.models.hf_modules import compat
-from nemo_rl_lite.models.hf_modules.skeleton import main_names, stored_tensors
+from nemo_rl_lite.models.hf_modules.skeleton import has_score_head, main_names, stored_tensors
 from nemo_rl_lite.models.hf_reader import open_weight_files
+from nemo_rl_lite.models.score_head import SAVED_SCORE_WEIGHT, SCORE_WEIGHT
 
 
 class ModelFiles:
@@ -40,10 +41,11 @@ class ModelFiles:
                 self._targets[unit] = list(self._conversions.convert(unit, empty))
                 for name in self._targets[unit]:
                     self._places.setdefault(self._main_names[name], []).append((unit, name))
+        self._has_new_head = has_score_head(skeleton) and SCORE_WEIGHT not in self._places
 
     def unexpected_names(self) -> list[str]:
         """Returns the stored tensors for which the model has no place, unless transformers expects that of them."""
-        units = [unit for unit in self._conversions.sources if unit not in self._shapes]
+        units = [unit for unit in self._kept_units() if unit not in self._shapes]
         return [
             name
             for unit in units
@@ -70,11 +72,11 @@ class ModelFiles:
     def export_order(self, changed: Collection[str]) -> list[str]:
         """Returns the changed tensors in the order in which `exported` asks for them."""
         names = (self._main_names[name] for targets in self._targets.values() for name in targets)
-        return [name for name in names if name in changed]
+        return [name for name in names if name in changed] + [SCORE_WEIGHT] * self._has_new_head
 
     def exported(self, changed: Collection[str], fetch: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Yields all stored tensors: the changed ones from `fetch`, by their main names, and the rest as they are."""
-        for unit, sources in self._conversions.sources.items():
+        for unit, sources in self._kept_units().items():
             names = {name: self._main_names[name] for name in self._targets.get(unit, ())}
             if not any(main in changed for main in names.values()):
                 yield from ((name, self._slice(name)[...]) for name in sources)
@@ -83,6 +85,13 @@ class ModelFiles:
                     name: fetch(main) if main in changed else self.read(main)[...] for name, main in names.items()
                 }
                 yield from self._conversions.revert(unit, tensors).items()
+        if self._has_new_head:
+            yield SCORE_WEIGHT, fetch(SCORE_WEIGHT)
+
+    def _kept_units(self) -> dict[str, dict[str, str | None]]:
+        """A new score head takes the place of the language model's."""
+        units = self._conversions.sources.items()
+        return {unit: sources for unit, sources in units if not (self._has_new_head and "lm_head." in unit)}
 
     def _read_from(self, unit: str, name: str) -> Any:
         sources = self._conversions.sources[unit]
@@ -108,16 +117,18 @@ def write_adapted_model(
     files: ModelFiles, adapters: dict[str, Tensor], alpha: float, base_model: str, folder: Path
 ) -> None:
     """Writes the model with its adapters merged in, and the adapters alone in `adapter/`."""
-    weights = sorted({str(hf_writer.adapted_weight(name)) for name in adapters})
+    weights = sorted({str(hf_writer.adapted_weight(name)) for name in adapters} - {SCORE_WEIGHT})
     modules = [weight.removesuffix(".weight") for weight in weights]
     transposed = {f"{name}.weight" for name in modules if isinstance(files.skeleton.get_submodule(name), Conv1D)}
     first_a = adapters[hf_writer.adapter_name(weights[0], "A")]
 
     def merged(name: str) -> Tensor:
+        if name == SCORE_WEIGHT:
+            return adapters[SAVED_SCORE_WEIGHT]
         weight = files.read(name)[...].to(first_a.dtype)
         [(_, result)] = hf_writer.merged([(name, weight.T if name in transposed else weight)], adapters, alpha)
         return result.T if name in transposed else result
 
-    write_model(files, set(weights), merged, folder)
+    write_model(files, {*weights, SCORE_WEIGHT}, merged, folder)
     settings = {"r": len(first_a), "lora_alpha": alpha, "target_modules": modules, "fan_in_fan_out": bool(transposed)}
     hf_writer.write_peft_folder(adapters, settings, base_model, folder)

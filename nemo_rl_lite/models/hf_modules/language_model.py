@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from nemo_rl_lite.errors import UnsupportedModel
 from nemo_rl_lite.models.hf_modules import compat
+from nemo_rl_lite.models.hf_modules.skeleton import has_score_head
 
 OUR_ATTENTION = "nemo_rl_lite"
 
@@ -43,8 +44,9 @@ class LanguageModel(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        head = model.get_output_embeddings()
-        if not isinstance(head, nn.Linear):
+        self.has_score_head = has_score_head(model)
+        head = self.head
+        if not isinstance(head, nn.Linear) or (self.has_score_head and head.bias is not None):
             raise UnsupportedModel("The model's output head is not one linear layer.")
         head.forward = self._skip_head  # type: ignore[method-assign, assignment]
         for module in model.modules():
@@ -58,8 +60,12 @@ class LanguageModel(nn.Module):
         self._head_output: Tensor | None = None
 
     @property
-    def head(self) -> nn.Linear:
-        return self.model.get_output_embeddings()
+    def head(self) -> Any:
+        return getattr(self.model, "score", None) if self.has_score_head else self.model.get_output_embeddings()
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.model.get_input_embeddings().weight) if self.has_score_head else self.head.out_features
 
     def forward(
         self, tokens: Tensor, positions: Tensor | None = None, attend: Callable[[AttentionCall], Tensor] | None = None
@@ -108,6 +114,8 @@ class LanguageModel(nn.Module):
         self._hidden.append(hidden)
         if self._head_output is not None:
             return self._head_output
+        if self.has_score_head:  # the model goes on to pick each row's last
+            return hidden.new_zeros(*hidden.shape[:-1], 1)
         return hidden.new_empty(len(hidden), 0, self.head.out_features)
 
     def _attend(

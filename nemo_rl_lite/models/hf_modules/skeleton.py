@@ -11,13 +11,19 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 from nemo_rl_lite.errors import UnsupportedModel, UserError
 from nemo_rl_lite.models import hub
 from nemo_rl_lite.models.families import read_json
+from nemo_rl_lite.models.score_head import ScoreHead
 
 LINEAR_CLASSES = (nn.Linear, Conv1D)
 """GPT-2's `Conv1D` is a linear layer whose weight is [inputs, outputs]."""
@@ -32,10 +38,26 @@ class ModelSource:
     """A folder or a hub id."""
     folder: Path
     trust_remote_code: bool
+    with_score_head: bool = False
+
+    @property
+    def auto_class(self) -> Any:
+        return AutoModelForSequenceClassification if self.with_score_head else AutoModelForCausalLM
+
+    @property
+    def brings_code(self) -> bool:
+        return self.auto_class.__name__ in self.written_config().get("auto_map", {})
 
     @property
     def runs_remote_code(self) -> bool:
-        return self.trust_remote_code and "AutoModelForCausalLM" in self.written_config().get("auto_map", {})
+        return self.trust_remote_code and self.brings_code
+
+    def score_head(self) -> ScoreHead:
+        written = self.written_config()
+        if self.runs_remote_code:
+            return ScoreHead.of(written, written["auto_map"][self.auto_class.__name__].rpartition(".")[2])
+        classes = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+        return ScoreHead.of(written, classes.get(self.config().model_type))
 
     def written_config(self) -> dict[str, Any]:
         return read_json(self.folder / "config.json")
@@ -48,7 +70,7 @@ class ModelSource:
         model_type = written.get("model_type")
         if model_type not in transformers.CONFIG_MAPPING and not self.runs_remote_code:
             unknown = f"transformers {transformers.__version__} has no model type {model_type!r}."
-            if "AutoModelForCausalLM" in written.get("auto_map", {}):
+            if self.brings_code:
                 unknown += " The model brings code of its own, which runs only with policy.trust_remote_code=true."
             raise UnsupportedModel(unknown)
         if not self.runs_remote_code:
@@ -65,11 +87,19 @@ def build_skeleton(source: ModelSource, dtype: torch.dtype, attention: str = "ea
     options = {"attn_implementation": attention}
     if source.runs_remote_code and not Path(source.name).is_dir():
         options["code_revision"] = source.folder.name
-    auto_class = AutoModelForCausalLM if source.runs_remote_code else _auto_class(config)
+    auto_class = _auto_class(source, config)
+    if source.with_score_head:
+        config.num_labels = 1
     with _parameters_on_meta():
         model = auto_class.from_config(config, dtype=dtype, trust_remote_code=source.runs_remote_code, **options)
+    if source.with_score_head and getattr(config.get_text_config(), "pad_token_id", None) is None:
+        config.get_text_config().pad_token_id = -1  # or it would refuse several rows, though we never use its pooling
     _turn_frozen_parameters_into_buffers(model)
     return model.eval()
+
+
+def has_score_head(model: nn.Module) -> bool:
+    return type(model).__name__.endswith("ForSequenceClassification")
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -91,8 +121,11 @@ def set_tensor(model: nn.Module, name: str, tensor: Tensor | None) -> None:
     setattr(model.get_submodule(module), attribute, tensor)
 
 
-def _auto_class(config: Any) -> Any:
+def _auto_class(source: ModelSource, config: Any) -> Any:
     """A model with a vision tower is built whole, so that its tensors have the names that its files give them."""
+    is_stored_classifier = source.with_score_head and source.score_head().is_stored
+    if source.runs_remote_code or is_stored_classifier:
+        return source.auto_class
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     with_vision = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     stated = (config.architectures or [None])[0]
@@ -100,7 +133,8 @@ def _auto_class(config: Any) -> Any:
         raise UserError(f"The model is a {stated}, not a causal language model.")
     if config.is_encoder_decoder or not (causal or with_vision):
         raise UserError(f"A {config.model_type} model is not a causal language model.")
-    return AutoModelForImageTextToText if with_vision and stated != causal else AutoModelForCausalLM
+    is_built_whole = with_vision and stated != causal and not source.with_score_head
+    return AutoModelForImageTextToText if is_built_whole else source.auto_class
 
 
 @contextmanager

@@ -55,22 +55,22 @@ def trace(source: ModelSource, precision: str, wanted_length: int, tries_spans: 
 def _trace(source: ModelSource, precision: str, wanted_length: int, tries_spans: bool, _: bytes) -> TracedModel:
     model, stand_ins = _with_stand_ins(source, torch.float32, "eager")
     config = model.model.config
-    limit = _length_limit(config.get_text_config())
+    limit = length_limit(config.get_text_config())
     length = min(wanted_length, limit)
-    vocab_size = model.head.out_features
+    vocab_size = model.vocab_size
     with stand_ins, torch.no_grad():
         with _noting_calls(model.model) as called:
             probe = Probe(model, stand_ins, vocab_size, length)
         if stand_ins.have_changed():
             raise UnsupportedModel("The model's forward pass changes its weights in evaluation mode.")
         probe.check_causality()
-        logit_scale, logit_soft_cap = probe.head_function()
+        logit_scale, logit_soft_cap = (1.0, None) if model.has_score_head else probe.head_function()
         steady_length = probe.longest_steady_length()
         spans, why_plain = _try_spans(probe)
         if not tries_spans:
             spans = SpanResult([], [])
             why_plain = "policy.dtensor_cfg.span_attention is false"
-        own_cache = probe.own_cache(precision) if why_plain else None
+        own_cache = probe.own_cache(precision) if why_plain and not model.has_score_head else None
     layers = _decoder_layers(model.model, called)
     loaded = _loaded(model, stand_ins, layers)
     adapted = _adapted(model.model, layers, called)
@@ -105,6 +105,7 @@ def _trace(source: ModelSource, precision: str, wanted_length: int, tries_spans:
         attention_scale=first.scale,
         attention_soft_cap=first.soft_cap,
         sliding_window=next((call.window for call in attention if call.window), None),
+        score_head=source.score_head() if source.with_score_head else None,
         runs_remote_code=source.runs_remote_code,
         loaded=loaded,
         decoder_layers=layers,
@@ -149,7 +150,7 @@ def _takes_sdpa(source: ModelSource, probe: Probe) -> bool:
         return probe.is_like(model)
 
 
-def _length_limit(config: Any) -> int:
+def length_limit(config: Any) -> int:
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or NO_LIMIT
     limit = length_with_yarn(stated, getattr(config, "rope_parameters", None) or {})
     return limit if limit > 0 else NO_LIMIT

@@ -26,7 +26,7 @@ from nemo_rl_lite.worker.dtensor.stage import GatheredStage
 from nemo_rl_lite.worker.dtensor.tp_check import check_tensor_parallel
 from nemo_rl_lite.worker.dtensor.trainer import Trainer
 from nemo_rl_lite.worker.generation.sampler import Sampler
-from nemo_rl_lite.worker.objective import Objective
+from nemo_rl_lite.worker.objective import Objective, ReadHead
 from nemo_rl_lite.worker.ops import process
 from nemo_rl_lite.worker.ops.rope import Rope
 
@@ -39,7 +39,9 @@ class DTensorBackend(TrainBackend):
         process.join(plan, rank, rendezvous)
         self.groups = Groups.create(plan.layout)
         folder = hub.on_this_node(plan.model_name, model_folder)
-        self.source = ModelSource(plan.model_name, folder, plan.settings.policy.trust_remote_code)
+        self.source = ModelSource(
+            plan.model_name, folder, plan.settings.policy.trust_remote_code, plan.settings.has_score_head
+        )
         with ExitStack() as stack:
             files = self._open_files(stack)
             self.sharded = ShardedModel(RankModel(plan, files.skeleton, self.groups.tp), files, self.groups.fsdp)
@@ -60,9 +62,11 @@ class DTensorBackend(TrainBackend):
         self.sharded.drop_gradients()
         self.stage.gather_weights()
 
-    def logprobs(self, batches: Sequence[Microbatches], sampling: SamplingParams, reference: bool) -> list[np.ndarray]:
+    def forward[Result](
+        self, batches: Sequence[Microbatches], sampling: SamplingParams, reference: bool, read: ReadHead[Result]
+    ) -> list[list[Result]]:
         with self._starting_weights() if reference else nullcontext():
-            return [self.trainer.logprobs(microbatches, sampling) for microbatches in batches]
+            return [self.trainer.forward(microbatches, sampling, read) for microbatches in batches]
 
     def forward_backward(
         self, microbatches: Microbatches, sampling: SamplingParams, loss: Loss, denominator: float

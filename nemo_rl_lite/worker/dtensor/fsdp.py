@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from nemo_rl_lite.models.hf_modules import compat
 from nemo_rl_lite.models.hf_modules.files import ModelFiles
-from nemo_rl_lite.models.hf_writer import adapted_weight, first_adapter
+from nemo_rl_lite.models.hf_writer import adapted_weight, first_adapter, first_score_weight
+from nemo_rl_lite.models.score_head import SCORE_WEIGHT
 from nemo_rl_lite.planning.layout import ceil_div
 from nemo_rl_lite.worker.dtensor.model import RankModel
 from nemo_rl_lite.worker.ops.collectives import all_gather, all_reduce
@@ -117,7 +118,9 @@ class ShardedModel:
         plan = self.plan
         shard = self.model.shards[name]
         is_trained = plan.trains and self.model.is_adapter(name) == plan.uses_lora
-        if not self.model.is_adapter(name):
+        if name == SCORE_WEIGHT and plan.has_new_score_head:
+            whole = first_score_weight(shard.whole_shape[1], plan.settings.seed)
+        elif name == SCORE_WEIGHT or not self.model.is_adapter(name):
             whole = files.read(name)
         elif name.endswith("lora_A"):
             whole = first_adapter(str(adapted_weight(shard.stored_name)), shard.whole_shape, plan.settings.seed)

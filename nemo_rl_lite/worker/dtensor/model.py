@@ -21,6 +21,7 @@ from nemo_rl_lite.models.hf_modules.skeleton import (
     stored_tensors,
 )
 from nemo_rl_lite.models.hf_writer import adapter_name
+from nemo_rl_lite.models.score_head import SAVED_SCORE_WEIGHT, SCORE_WEIGHT
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.dtensor.projection import Projection
 from nemo_rl_lite.worker.dtensor.shards import ParameterShard
@@ -133,7 +134,9 @@ class RankModel:
                 continue
             self.all_names[main].append(name)
             if name == main and isinstance(tensors[name], nn.Parameter):
-                self._add_shard(name, name, tuple(tensors[name].shape), splits.get(name))
+                is_among_adapters = name == SCORE_WEIGHT and self.plan.uses_lora  # it is trained whole, as in peft
+                stored_name = SAVED_SCORE_WEIGHT if is_among_adapters else name
+                self._add_shard(name, stored_name, tuple(tensors[name].shape), splits.get(name))
             elif name == main:
                 self.buffers.append(name)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,11 +10,10 @@ from nemo_rl_lite.protocol.types import Sample, SamplingParams
 from nemo_rl_lite.worker.backends import Microbatches
 from nemo_rl_lite.worker.dtensor.fsdp import ShardedModel
 from nemo_rl_lite.worker.dtensor.groups import Groups
-from nemo_rl_lite.worker.objective import HeadInputs, Objective, added_up
+from nemo_rl_lite.worker.objective import HeadInputs, Objective, ReadHead, added_up, head_for
 from nemo_rl_lite.worker.ops.attention import PackedAttentionContext
 from nemo_rl_lite.worker.ops.collectives import all_reduce
 from nemo_rl_lite.worker.ops.device import to_device
-from nemo_rl_lite.worker.ops.head import Head
 from nemo_rl_lite.worker.ops.rope import Rope
 
 
@@ -29,11 +27,11 @@ class Trainer:
         self.rope = rope
 
     @torch.no_grad()
-    def logprobs(self, microbatches: Microbatches, sampling: SamplingParams) -> np.ndarray:
-        """Returns the log-probs of the trained tokens, in the samples' order."""
+    def forward[Result](
+        self, microbatches: Microbatches, sampling: SamplingParams, read: ReadHead[Result]
+    ) -> list[Result]:
         with self.sharded.passes():
-            results = [self._head_inputs(samples, sampling).logprobs()[:, 0] for samples in microbatches]
-        return torch.cat(results).cpu().numpy()
+            return [read(self._head_inputs(samples, sampling)) for samples in microbatches]
 
     def backward(self, microbatches: Microbatches, sampling: SamplingParams, objective: Objective) -> dict[str, float]:
         """Leaves the gradient of the whole batch in the sharded parameters. Returns this DP rank's sums."""
@@ -42,9 +40,7 @@ class Trainer:
         with self.sharded.passes():
             for index, samples in enumerate(microbatches):
                 self.sharded.start_microbatch(is_last=index == len(microbatches) - 1)
-                sums = self._backward(self._head_inputs(samples, sampling), objective)
-                if sums:
-                    microbatch_sums.append(sums)
+                microbatch_sums.append(self._backward(self._head_inputs(samples, sampling), objective))
         self.sharded.sum_partial_gradients()
         return added_up(microbatch_sums)
 
@@ -77,5 +73,5 @@ class Trainer:
         else:
             batch = pad_rows(samples, plan.padding, plan.least_row, plan.max_length)
             hidden = model.root(to_device(batch.tokens, plan.device)).flatten(0, 1)
-        head = Head(model.output_layer(), sampling, self.groups.tp, plan.head_chunk_tokens, plan.kernels.fused_head)
+        head = head_for(plan, model.output_layer(), sampling, self.groups.tp)
         return HeadInputs.of(samples, batch, head, hidden, cp_group)

@@ -22,6 +22,7 @@ from nemo_rl_lite.worker.megatron.optimizer import Optimizer
 from nemo_rl_lite.worker.megatron.stage import MegatronStage
 from nemo_rl_lite.worker.megatron.trainer import Trainer
 from nemo_rl_lite.worker.megatron.weight_map import local_weight_map
+from nemo_rl_lite.worker.objective import ReadHead
 from nemo_rl_lite.worker.ops.collectives import all_reduce
 from nemo_rl_lite.worker.ops.rope import Rope
 
@@ -42,8 +43,8 @@ class MegatronBackend(TrainBackend):
         self.trained_weight_map = self.adapters.weight_map if self.adapters else self.weight_map
         if plan.trains:
             self.optimizer = Optimizer(plan, self.model)
-            self.trainer = Trainer(plan, self.optimizer.ddp, self.rope)
             self.checkpointer = Checkpointer(self.model, self.optimizer, self.trained_weight_map)
+        self.trainer = Trainer(plan, self.optimizer.ddp if plan.trains else self.model, self.rope)
 
     def build_sampler(self) -> Sampler:
         return Sampler(self.plan, MegatronStage(self.model), self.rope)
@@ -54,13 +55,14 @@ class MegatronBackend(TrainBackend):
             if self.plan.frees_gradients:
                 self.optimizer.free_gradients()
 
-    def logprobs(
-        self, batches: Sequence[Microbatches], sampling: SamplingParams, reference: bool
-    ) -> list[np.ndarray] | None:
-        self.optimizer.finish_param_gather()
+    def forward[Result](
+        self, batches: Sequence[Microbatches], sampling: SamplingParams, reference: bool, read: ReadHead[Result]
+    ) -> list[list[Result]] | None:
+        if self.plan.trains:
+            self.optimizer.finish_param_gather()
         with self._starting_weights() if reference else nullcontext():
-            results = [self.trainer.logprobs(microbatches, sampling) for microbatches in batches]
-        return [np.concatenate(arrays) for arrays in results] if parallel_state.is_pipeline_last_stage() else None
+            results = [self.trainer.forward(microbatches, sampling, read) for microbatches in batches]
+        return results if parallel_state.is_pipeline_last_stage() else None
 
     def forward_backward(
         self, microbatches: Microbatches, sampling: SamplingParams, loss: Loss, denominator: float

@@ -15,6 +15,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from nemo_rl_lite.models.hf_writer import adapter_name, first_adapter
+from nemo_rl_lite.models.score_head import SAVED_SCORE_WEIGHT, SCORE_WEIGHT
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.megatron.grouped_experts import grouped_product, mark_as_experts
 from nemo_rl_lite.worker.megatron.weight_map import ShardSpec, Slice
@@ -33,11 +34,14 @@ class Adapters:
         if model.pre_process:  # recompute passes no gradient into a block whose input needs none
             model.embedding.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
         projections_by_layer: dict[str, list[ShardSpec]] = {}
+        self.weight_map: list[ShardSpec] = []
         for spec in weight_map:
-            if PROJECTION.fullmatch(spec.name) and not spec.name.endswith(MAMBA_OUTPUT):
+            if spec.name == SCORE_WEIGHT:  # it is trained whole, as in peft
+                model.get_parameter(spec.parameter).requires_grad_()
+                self.weight_map.append(replace(spec, name=SAVED_SCORE_WEIGHT))
+            elif PROJECTION.fullmatch(spec.name) and not spec.name.endswith(MAMBA_OUTPUT):
                 layer_name = spec.parameter.rpartition(".")[0]
                 projections_by_layer.setdefault(layer_name, []).append(spec)
-        self.weight_map: list[ShardSpec] = []
         self._adapters: list[_Adapter | _ExpertAdapter] = []
         for layer_name, projections in projections_by_layer.items():
             adapter_class = _ExpertAdapter if projections[0].is_expert else _Adapter

@@ -59,6 +59,9 @@ def build_model(plan: Plan) -> HybridModel:
             share_embeddings_and_output_weights=plan.model.tied_head,
             position_embedding_type="none",  # Megatron's RoPE ignores positions; the attention context applies ours
         )
+        if plan.model.score_head and model.post_process:
+            dtype = getattr(torch, plan.precision)
+            model.output_layer = torch.nn.Linear(plan.model.hidden_size, 1, bias=False, dtype=dtype)  # type: ignore[assignment]
     compat.accumulate_weight_gradients_in_place(model, plan.uses_lora)
     return model
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -16,10 +15,10 @@ from nemo_rl_lite.protocol.types import Sample, SamplingParams
 from nemo_rl_lite.worker.backends import Microbatches
 from nemo_rl_lite.worker.megatron.model import run_stage
 from nemo_rl_lite.worker.megatron.routing import BatchRouting, replay_routes
-from nemo_rl_lite.worker.objective import HeadInputs, Objective, added_up
+from nemo_rl_lite.worker.objective import HeadInputs, Objective, ReadHead, added_up, head_for
 from nemo_rl_lite.worker.ops.attention import PackedAttentionContext
 from nemo_rl_lite.worker.ops.device import to_device
-from nemo_rl_lite.worker.ops.head import Head, OutputLayer
+from nemo_rl_lite.worker.ops.head import OutputLayer
 from nemo_rl_lite.worker.ops.rope import Rope
 
 
@@ -33,16 +32,18 @@ class Trainer:
         self.rope = rope
 
     @torch.no_grad()
-    def logprobs(self, microbatches: Microbatches, sampling: SamplingParams) -> list[np.ndarray]:
-        """Returns, for each microbatch, the log-probs of its trained tokens in the samples' order."""
-        results: list[Tensor] = []
+    def forward[Result](
+        self, microbatches: Microbatches, sampling: SamplingParams, read: ReadHead[Result]
+    ) -> list[Result]:
+        """Returns what `read` gives for each microbatch, on the last stage."""
+        results: list[Result] = []
 
         def run_head(microbatch: HeadInputs) -> Tensor:
-            results.append(microbatch.logprobs()[:, 0])
+            results.append(read(microbatch))
             return microbatch.hidden.new_zeros(())
 
         self._run(microbatches, sampling, run_head, training=False)
-        return [result.cpu().numpy() for result in results]
+        return results
 
     def backward(
         self, microbatches: Microbatches, sampling: SamplingParams, loss: Loss, denominator: float
@@ -129,5 +130,5 @@ class Trainer:
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden)
         else:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
-        head = Head(OutputLayer(weight), sampling, tp_group, plan.head_chunk_tokens, plan.kernels.fused_head)
+        head = head_for(plan, OutputLayer(weight), sampling, tp_group)
         return HeadInputs.of(samples, batch, head, hidden, parallel_state.get_context_parallel_group())

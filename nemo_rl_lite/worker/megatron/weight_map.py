@@ -8,6 +8,7 @@ from typing import NamedTuple
 from megatron.core import parallel_state
 
 from nemo_rl_lite.models.architecture import Architecture, Block
+from nemo_rl_lite.models.score_head import SCORE_WEIGHT
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.megatron import recurrent_layout
 from nemo_rl_lite.worker.megatron.layers import fuses_norms, stage_layers
@@ -87,7 +88,9 @@ class _Mapper:
             yield from self._block(block, f"{names.prefix}layers.{layer}.", f"decoder.layers.{index}.")
         if layers.stop == model.layers:
             yield _replicated(f"{names.prefix}{names.final_norm}.weight", "decoder.final_norm.weight", (self.hidden,))
-            if not model.tied_head:
+            if model.score_head:
+                yield _replicated(SCORE_WEIGHT, "output_layer.weight", (1, self.hidden))
+            elif not model.tied_head:
                 yield replace(embedding, name="lm_head.weight", parameter="output_layer.weight")
             elif layers.start:
                 yield replace(embedding, parameter="output_layer.weight", is_tied_copy=True)

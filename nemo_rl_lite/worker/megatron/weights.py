@@ -10,6 +10,8 @@ from torch import Tensor
 
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.models.hf_reader import HFWeightReader
+from nemo_rl_lite.models.hf_writer import first_score_weight
+from nemo_rl_lite.models.score_head import SCORE_WEIGHT
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.backends import WeightPiece
 from nemo_rl_lite.worker.megatron.gather import Gatherer
@@ -24,7 +26,10 @@ def load_weights(plan: Plan, model: torch.nn.Module, weight_map: list[ShardSpec]
     with ExitStack() as stack:
         reader = HFWeightReader(plan.model, folder, stack)
         for spec in weight_map:
-            load_shard(spec, reader.read(spec.name, spec.shape), model)
+            if spec.name == SCORE_WEIGHT and plan.has_new_score_head:
+                load_shard(spec, first_score_weight(plan.model.hidden_size, plan.settings.seed), model)
+            else:
+                load_shard(spec, reader.read(spec.name, spec.shape), model)
         if plan.model.tied_head and "lm_head.weight" in reader.files:
             shape = (plan.model.vocab_size, plan.model.hidden_size)
             head = reader.read("lm_head.weight", shape)[:1]

@@ -20,12 +20,16 @@ M_MMAP_MAX = -4
 
 
 def join(plan: Plan, rank: int, rendezvous: str) -> None:
-    """Starts the group of all ranks. `rendezvous` is a `torch.distributed` init method.
-
-    A GPU worker's device is the first that it can see.
-    """
+    """Starts the group of all ranks. `rendezvous` is a `torch.distributed` init method."""
     if plan.settings.cluster.num_nodes == 1:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    take_device(plan)
+    backend = "gloo" if plan.device == "cpu" else "nccl"
+    dist.init_process_group(backend, rendezvous, timeout=TIMEOUT, rank=rank, world_size=plan.layout.world_size)
+
+
+def take_device(plan: Plan) -> None:
+    """A GPU worker's device is the first that it can see, and a CPU worker's is its share of the cores."""
     if plan.device == "cpu":
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // plan.workers_per_node))
         if platform.libc_ver()[0] == "glibc":
@@ -34,8 +38,6 @@ def join(plan: Plan, rank: int, rendezvous: str) -> None:
             _use_batch_scheduling()
     else:
         torch.cuda.set_device(0)
-    backend = "gloo" if plan.device == "cpu" else "nccl"
-    dist.init_process_group(backend, rendezvous, timeout=TIMEOUT, rank=rank, world_size=plan.layout.world_size)
 
 
 def new_host_group() -> dist.ProcessGroup:

@@ -319,7 +319,7 @@ def test_a_word_planted_in_any_field_reaches_the_tokens_or_is_noted_or_the_row_i
         values, fields = random_row(rng)
         for field, plant in fields.items():
             plant("planted")
-            for row_format in RowFormat:
+            for row_format in (RowFormat.DEMONSTRATIONS, RowFormat.PROMPTS):
                 check_planted_word(encoder, copy.deepcopy(values), field, row_format)
             plant(f"4 {field}" if field.startswith(("system", "developer")) else "4")
 
