@@ -1,6 +1,6 @@
 # The defaults come from the schema in nemo_rl_lite/config/ and nemo_rl_lite/algorithms/, which also declares the
-# algorithms `sft` and `grpo`. These config groups override the defaults, a recipe overrides the groups, and key=value on
-# the command line overrides everything.
+# algorithms. These config groups override the defaults, a recipe overrides the groups, and key=value on the command
+# line overrides everything.
 defaults:
   - schema
   - algorithm: grpo

@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _train(arguments: Sequence[str]) -> None:
     started = time.time()
     parser = argparse.ArgumentParser(
-        description="Post-trains a language model with SFT or GRPO.",
+        description="Post-trains a language model with SFT, DPO, reward modelling, GRPO or distillation.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
     )

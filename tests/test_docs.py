@@ -98,16 +98,17 @@ def test_recipes_exist(page):
     "page", [page for page in PAGES if page.name not in PAGES_WITH_OTHER_KEYS], ids=lambda page: page.name
 )
 def test_settings_exist(page):
-    sections = "policy|grpo|sft|loss_fn|env|data|cluster|checkpointing|logger"
+    sections = "policy|grpo|sft|dpo|rm|distillation|teacher|loss_fn|env|data|cluster|checkpointing|logger"
     keys = re.findall(rf"[ `']((?:{sections})\.[a-z_.0-9]+)[=`]", read(page))
     known = leaves()
     unknown = [key for key in keys if not any(is_under(leaf, key) or is_keyword_of(leaf, key) for leaf in known)]
     assert [key for key in unknown if not key.endswith(".py")] == []
 
 
-def test_each_row_of_the_data_page_trains(job, tmp_path):
-    rows = re.findall(r"```json\n(.*?)```", read(ROOT / "docs/data.md"), re.DOTALL)
+@pytest.mark.parametrize(("page", "settings", "least"), [("data", SFT, 8), ("preferences", {"algorithm": "dpo"}, 4)])
+def test_each_row_of_a_page_on_data_trains(job, tmp_path, page, settings, least):
+    rows = re.findall(r"```json\n(.*?)```", read(ROOT / f"docs/{page}.md"), re.DOTALL)
     file = tmp_path / "rows.jsonl"
     file.write_text("".join(row.replace("\n", "") + "\n" for row in rows))
-    data = prepare(job.plan(SFT, {"data.train.data_path": str(file)}, length=1024))
-    assert len(data.train) == len(rows) >= 8
+    data = prepare(job.plan(settings, {"data.train.data_path": str(file)}, length=1024))
+    assert len(data.train) == len(rows) >= least

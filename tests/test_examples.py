@@ -1,12 +1,17 @@
 """Every example takes a step, as its docs give it but on a tiny model."""
 
 import sys
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+from nemo_rl_lite import api
 from nemo_rl_lite.config.compose import Composer
+from nemo_rl_lite.data.prepare import prepare
 from nemo_rl_lite.driver.run import run
 from nemo_rl_lite.driver.tracking import lines
 from nemo_rl_lite.preflight import make_plan
@@ -14,7 +19,7 @@ from tests.data.fixtures import write_jsonl
 from tests.jobs import GRPO, MEGATRON, ROOT, finished
 from tests.ranks import forked
 from tests.rollouts import script_the_model
-from tests.tiny import load_hf, save_tiny_model
+from tests.tiny import hf_logprobs, load_hf, save_tiny_model
 
 EXAMPLES = ROOT / "examples"
 
@@ -83,11 +88,27 @@ def test_dpo_prefers_the_chosen_replies(job, tmp_path):
     assert load_hf(job.folder / "hf") and len((EXAMPLES / "dpo.py").read_text().splitlines()) < 100
 
 
+def test_simpo_is_the_api_pages_and_starts_at_the_papers_loss(job, pairs, monkeypatch, capsys):
+    script = EXAMPLES / "simpo.py"
+    assert script.read_text() in (ROOT / "docs/api.md").read_text()
+    monkeypatch.setattr(api, "on_ray", forked)
+    settings = [f"policy.model_name={job.model}", f"output_dir={job.folder}", "cluster.device=cpu"]
+    monkeypatch.setattr(sys, "argv", [str(script), str(pairs), *settings])
+    exec(script.read_text(), {"__name__": "__main__"})
+
+    model = load_hf(job.model)
+    train = prepare(replace(job, rows=pairs).plan(algorithm="dpo")).train
+    means = torch.tensor([[hf_logprobs(model, one).mean().item() for one in train.pair(row, 0)] for row in range(8)])
+    expected = -torch.nn.functional.logsigmoid(2 * (means[:, 0] - means[:, 1]) - 1).mean()
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(expected, abs=1e-4)
+
+
 def test_the_quickstart_s_data_is_what_its_script_makes(tmp_path):
     (tmp_path / "examples").mkdir()
     (tmp_path / "configs/data").mkdir(parents=True)
     script = tmp_path / "examples/make.py"
     script.write_bytes((EXAMPLES / "make_counting_data.py").read_bytes())
     finished([sys.executable, script])
-    for name in ("configs/data/counting/train.jsonl", "configs/data/counting/validation.jsonl"):
+    for folder, split in product(("counting", "counting_pairs"), ("train", "validation")):
+        name = f"configs/data/{folder}/{split}.jsonl"
         assert (tmp_path / name).read_bytes() == (ROOT / name).read_bytes()

@@ -48,6 +48,7 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], options: Eva
     if options.samples < 1 or (options.rows is not None and options.rows < 1):
         raise UserError("--samples and --rows must be at least 1.")
     unused = [key for key in typed_keys if key in leaves() and not any(is_under(key, used) for used in USED_KEYS)]
+    unused = [key for key in unused if not key.endswith(".max_rollout_turns")]  # of any algorithm
     if unused:
         say(f"Left out, as they are only for training: {', '.join(unused)}")
     settings = _eval_settings(given, options)
@@ -81,7 +82,7 @@ def evaluate(given: Mapping[str, Any], typed_keys: Collection[str], options: Eva
 
 def _eval_settings(given: Mapping[str, Any], options: EvalOptions) -> dict[str, Any]:
     """Returns the settings of a GRPO run that samples as the evaluation must, so that preflight can size it."""
-    _, issues = parse_settings(given)
+    parsed, issues = parse_settings(given)
     if issues:
         raise SettingsError(issues)
     settings = _only_used(given)
@@ -89,6 +90,8 @@ def _eval_settings(given: Mapping[str, Any], options: EvalOptions) -> dict[str, 
         raise UserError("An evaluation is not submitted to Slurm. Run the command under srun, without cluster=slurm.")
     if not settings["data"]["train"]["data_path"]:
         settings["data"]["train"] |= settings["data"]["validation"]
+    if parsed.rollout:
+        settings["grpo"]["max_rollout_turns"] = parsed.rollout.max_rollout_turns
     group_size = max(2, options.samples)
     settings["grpo"]["num_generations_per_prompt"] = group_size
     settings["grpo"]["num_prompts_per_step"] = max(1, SAMPLES_AT_ONCE // group_size)

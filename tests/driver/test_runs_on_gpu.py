@@ -10,7 +10,7 @@ from nemo_rl_lite.doctor.models import SHAPES, save_models
 from nemo_rl_lite.driver.run import run
 from tests.jobs import GRPO, MEGATRON, SFT, apart, assert_same_run, lagging, stop_after
 from tests.ranks import forked
-from tests.tiny import save_model, save_tiny_model
+from tests.tiny import save_classifier, save_model, save_tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("many_gpus")]
 GENERATION = "policy.generation"
@@ -90,3 +90,20 @@ def test_a_resumed_run_equals_an_unbroken_one(wide, settings):
     job = wide("qwen3")
     stop_after(job, 2, settings)
     assert_same_run(job.run(settings), job.named("unbroken").run(settings), 1e-3)
+
+
+@pytest.mark.parametrize("algorithm", ["dpo", "rm", "distillation", "grpo"])
+def test_pairs_a_teacher_and_a_reward_model_give_the_cpu_s_run(wide, pairs, tmp_path, algorithm):
+    job = replace(wide("qwen3"), rows=pairs)
+    settings = ON_GPU | {"algorithm": algorithm, f"{algorithm}.max_num_steps": 2, "precision": "float32"}
+    if algorithm == "distillation":
+        settings |= {"teacher.model_name": str(wide("llama").model), "loss_fn.zero_outside_topk": True}
+    if algorithm == "grpo":
+        settings |= {"env.reward_model.model_name": str(save_classifier("llama", tmp_path / "reward_model"))}
+    if algorithm in ("distillation", "grpo"):
+        settings |= {f"{GENERATION}.max_new_tokens": 8}
+    in_bfloat16 = job.named("bfloat16").run(settings, precision="bfloat16").lines()
+    assert all(0 < line["train/grad_norm"] < math.inf for line in in_bfloat16)
+    expected = job.named("cpu").run(settings, device="cpu").lines()
+    for line, on_cpu in zip(job.run(settings).lines(), expected, strict=True):
+        assert line["train/grad_norm"] == pytest.approx(on_cpu["train/grad_norm"], rel=1e-2)

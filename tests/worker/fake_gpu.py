@@ -6,6 +6,7 @@ operators check their real signatures. A Triton launch is checked against its ke
 
 import inspect
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -41,7 +42,7 @@ from nemo_rl_lite.worker.megatron.stage import MegatronStage
 from nemo_rl_lite.worker.megatron.weight_map import local_weight_map
 from nemo_rl_lite.worker.ops.attention import PackedAttentionContext
 from nemo_rl_lite.worker.ops.device import to_device
-from nemo_rl_lite.worker.ops.head import Head, OutputLayer
+from nemo_rl_lite.worker.ops.head import Head, OutputLayer, ScoringHead
 from nemo_rl_lite.worker.ops.rope import Rope
 from tests.tiny import VOCAB, random_samples
 
@@ -175,6 +176,12 @@ def _microbatch(plan, model, rope, launches):
         for ids_per_token in (1, 3):  # the target alone, and with candidates
             ids = to_device(batch.targets[:, None].repeat(ids_per_token, 1), "cuda")
             head.logprobs_and_gradient(trained, ids, lambda _, logprobs: logprobs)
+        replace(head, with_entropy=True).logprobs_and_gradient(trained, ids, lambda _, logprobs: logprobs)
+        head.top_logprobs(trained, 3)
+        score_weight = weight[:1]
+        score_weight.main_grad = weight.main_grad[:1]
+        scoring = ScoringHead(OutputLayer(score_weight), head.sampling, head.group, 64)
+        scoring.logprobs_and_gradient(trained, ids[:, :1], lambda _, scores: scores)
         # `backward()` does not run on fake tensors, so attention's own is called directly.
         q = hidden.new_zeros(len(hidden), 4, 16)
         k = hidden.new_zeros(len(hidden), 2, 16)
