@@ -9,7 +9,8 @@ from pathlib import Path
 
 from nemo_rl_lite.config.compose import Composer
 from nemo_rl_lite.config.recipe_text import as_recipe
-from nemo_rl_lite.errors import exit_status
+from nemo_rl_lite.conversion.composer import NemoComposer, composer_for, is_marked_as_ours
+from nemo_rl_lite.errors import UserError, exit_status
 from nemo_rl_lite.preflight import make_plan
 from nemo_rl_lite.preflight.rules import layout_of
 from nemo_rl_lite.preflight.schema import parse_settings
@@ -21,6 +22,8 @@ EXAMPLES = """examples:
   %(prog)s +recipe=NAME dry_run=true
   %(prog)s +recipe=NAME cluster=slurm cluster.num_nodes=2
   %(prog)s -m +recipe=A,B policy.optimizer.lr=1e-5,3e-5
+  %(prog)s --config NEMO_RL_CONFIG.yaml cluster.gpus_per_node=2
+  %(prog)s convert NEMO_RL_CONFIG.yaml
   %(prog)s eval +recipe=NAME policy.model_name=MODEL_OR_CHECKPOINT --samples 8
   %(prog)s export outputs/NAME/checkpoints/step_100 FOLDER
   %(prog)s doctor"""
@@ -31,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     words = list(sys.argv[1:] if arguments is None else arguments)
-    commands = {"export": _export, "eval": _evaluate, "doctor": _doctor}
+    commands = {"export": _export, "eval": _evaluate, "convert": _convert, "doctor": _doctor}
     if words and words[0] in commands:
         return exit_status(lambda: commands[words[0]](words[1:]))
     return exit_status(lambda: _train(words))
@@ -49,11 +52,11 @@ def _train(arguments: Sequence[str]) -> None:
     parser.add_argument("-m", "--multirun", action="store_true", help="run each combination of key=a,b")
     parser.add_argument("-c", "--cfg", choices=["job"], help="print every setting and run nothing")
     parser.add_argument("--resolve", action="store_true", help="with --cfg: fill in interpolations and the divisor")
-    parser.add_argument("-cd", "--config-dir", type=Path, help="a folder with your own recipe/ and other groups")
+    _add_config_options(parser)
     options = parser.parse_intermixed_args(arguments)
     if options.resolve and not options.cfg:
         parser.error("--resolve needs --cfg job")
-    composer = Composer(options.config_dir)
+    composer = composer_for(options.config, options.config_dir)
     if options.help or not arguments:
         parser.epilog = _epilog(composer)
         return parser.print_help()
@@ -85,12 +88,24 @@ def _evaluate(arguments: Sequence[str]) -> None:
     parser.add_argument("--samples", type=int, default=EvalOptions.samples, help="for each prompt (%(default)s)")
     parser.add_argument("--rows", type=int, help="only the first so many")
     parser.add_argument("--pass-reward", type=float, default=EvalOptions.pass_reward, help="the least that passes (1)")
-    parser.add_argument("-cd", "--config-dir", type=Path, help="a folder with your own recipe/ and other groups")
+    _add_config_options(parser)
     options = parser.parse_intermixed_args(arguments)
-    composer = Composer(options.config_dir)
+    composer = composer_for(options.config, options.config_dir)
     [point] = composer.points(options.overrides, sweep=False)
     keys = [override.lstrip("+").partition("=")[0] for override in point]
     evaluate(composer.settings(point), keys, EvalOptions(options.samples, options.rows, options.pass_reward), on_ray)
+
+
+def _convert(arguments: Sequence[str]) -> None:
+    parser = _subcommand("convert", "Prints a NeMo-RL config as a recipe. Needs no model, data or network.")
+    parser.add_argument("file", type=Path)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for training")
+    options = parser.parse_intermixed_args(arguments)
+    if is_marked_as_ours(options.file):
+        raise UserError(f"{options.file} is a recipe of ours already. Run it with --config.")
+    composer = NemoComposer(options.file)
+    [point] = composer.points(options.overrides, sweep=False)
+    print(as_recipe(composer.recipe(point)), end="")
 
 
 def _export(arguments: Sequence[str]) -> None:
@@ -111,6 +126,11 @@ def _doctor(arguments: Sequence[str]) -> None:
     from nemo_rl_lite.doctor.command import doctor
 
     doctor()
+
+
+def _add_config_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a recipe file, or a config of NeMo-RL's")
+    parser.add_argument("-cd", "--config-dir", type=Path, help="a folder with your own recipe/ and other groups")
 
 
 def _subcommand(name: str, description: str) -> argparse.ArgumentParser:

@@ -56,7 +56,7 @@ class ConfigIssue:
     fix: str
 
     def __str__(self) -> str:
-        return f"{self.key} = {_as_typed(self.value)}\n    {self.rule}\n    Fix: {self.fix}"
+        return f"{self.key} = {as_text(self.value)}\n    {self.rule}\n    Fix: {self.fix}"
 
 
 Mistake = ConfigIssue
@@ -76,7 +76,7 @@ class SettingsError(UserError):
         return "\n\n".join([heading, *(f"  {mistake}" for mistake in self.mistakes)])
 
 
-def _as_typed(value: object) -> str:
+def as_text(value: object) -> str:
     """Returns the value as a user would type it, cut short if it is long."""
     if value is None:
         return "null"

@@ -49,8 +49,12 @@ class LoopConfig(Section):
     """Steps to train, for as many epochs as that takes. Wins over `max_num_epochs`."""
     max_num_epochs: Count = 1
     """Passes over the training rows."""
+    stop_at_first_limit: bool = False
+    """End at `max_num_steps` or after `max_num_epochs`, whichever comes first."""
     val_period: CountOrZero = 0
     """Validate every so many steps; 0 for never."""
+    val_start_at: CountOrZero = 0
+    """Leave out the periodic validations before this step."""
     val_at_start: bool = False
     """Validate before the first step."""
     val_at_end: bool | None = None
@@ -78,6 +82,12 @@ class RolloutConfig(LoopConfig):
     """Samples in each prompt's group."""
     max_rollout_turns: Count = 1
     """Turns of the model in one rollout. Each but the last may call tools."""
+    val_num_generations_per_prompt: Count = 1
+    """Samples for each validation prompt."""
+
+    @property
+    def prompts_per_batch(self) -> int:
+        return self.num_prompts_per_step
 
     @property
     def samples_per_step(self) -> int:
@@ -173,7 +183,7 @@ class SupervisedAlgorithm[Config: LoopConfig](Algorithm[Config]):
 
 
 class RolloutAlgorithm[Config: RolloutConfig](Algorithm[Config]):
-    """An algorithm that trains on its own samples. It is validated by the rewards of one sample for each prompt."""
+    """An algorithm that trains on its own samples. It is validated by their rewards."""
 
     row_format = RowFormat.PROMPTS
 

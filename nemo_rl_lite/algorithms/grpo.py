@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import batched
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import numpy as np
-from pydantic import Field
 
-from nemo_rl_lite.algorithms.advantages import group_advantages, has_signal, overlong_penalty
-from nemo_rl_lite.algorithms.base import Lag, RolloutAlgorithm, RolloutConfig
+from nemo_rl_lite.algorithms.advantages import group_advantages, has_signal, overlong_penalty, whitened
+from nemo_rl_lite.algorithms.base import Lag, RolloutAlgorithm
+from nemo_rl_lite.algorithms.grpo_config import GrpoConfig
 from nemo_rl_lite.algorithms.loss_fn import SharedLossFnConfig, keys_of_others
 from nemo_rl_lite.algorithms.ppo_loss import LossFnConfig, PpoLoss, loss_weights
-from nemo_rl_lite.config.section import Count, Positive, Section
 from nemo_rl_lite.errors import ConfigIssue, RunError
 from nemo_rl_lite.protocol.batch import Batch
 
@@ -25,53 +24,11 @@ if TYPE_CHECKING:
     from nemo_rl_lite.driver.train_client import PlacedBatch
 
 
-class RewardShapingConfig(Section):
-    """A penalty for overlong completions."""
-
-    enabled: bool = False
-    """Lower the reward of completions that come near `max_new_tokens`, as DAPO does."""
-    overlong_buffer_length: Count | None = None
-    """The penalty rises from 0 over this many last tokens. Unset: a fifth of the longest completion."""
-    overlong_buffer_penalty: Positive = 1.0
-    """The penalty at the limit."""
-
-
-class AsyncConfig(Section):
-    """Sampling that overlaps with training."""
-
-    enabled: bool = False
-    """Sample the next steps' batches while this one trains. Needs `policy.generation.colocated.enabled=false`."""
-    max_trajectory_age_steps: Annotated[int, Field(ge=0, le=100)] = 1
-    """The most steps between the weights that sample a token and those that train on it."""
-    in_flight_weight_updates: bool = False
-    """Episodes that are under way go on under new weights, which is faster and not reproducible. If false, the lag is
-    fixed: each batch is sampled by the weights of `max_trajectory_age_steps` before."""
-
-
-class GrpoConfig(RolloutConfig):
-    """The settings under `grpo`."""
-
-    normalize_rewards: bool = True
-    """Divide advantages by the standard deviation of the group's rewards."""
-    use_leave_one_out_baseline: bool = False
-    """Compare a sample with the mean of the rest of its group, not of the whole group."""
-    use_dynamic_sampling: bool = False
-    """Replace groups whose rewards are all equal."""
-    dynamic_sampling_max_gen_batches: Count = 10
-    """End the run if this many batches of prompts do not fill one step."""
-    reward_shaping: RewardShapingConfig = RewardShapingConfig()
-    num_iterations: Count = 1
-    """Passes over a step's samples, each in updates of `policy.train_global_batch_size`."""
-    async_grpo: AsyncConfig = AsyncConfig()
-
-    @property
-    def batches_vary(self) -> bool:
-        return self.use_dynamic_sampling
-
-    @property
-    def lag(self) -> Lag | None:
-        config = self.async_grpo
-        return Lag(config.max_trajectory_age_steps, config.in_flight_weight_updates) if config.enabled else None
+RANGES = (
+    ("grpo.reward_scaling.source_min", "grpo.reward_scaling.source_max"),
+    ("grpo.advantage_clip_low", "grpo.advantage_clip_high"),
+    ("loss_fn.truncated_importance_sampling_ratio_min", "loss_fn.truncated_importance_sampling_ratio"),
+)
 
 
 @dataclass(frozen=True)
@@ -101,9 +58,11 @@ class Grpo(RolloutAlgorithm[GrpoConfig]):
         if grpo.num_generations_per_prompt == 1:
             key = "grpo.num_generations_per_prompt"
             yield ConfigIssue(key, 1, "A group of one has no advantage, so nothing is learnt.", f"{key}=8")
-        if loss.normalize_by_max_length and not loss.token_level_loss:
-            key = "loss_fn.token_level_loss"
-            yield ConfigIssue(key, False, "loss_fn.normalize_by_max_length needs it.", f"{key}=true")
+        yield from loss.issues()
+        for lower, upper in RANGES:
+            ends = (settings.at(lower), settings.at(upper))
+            if None not in ends and ends[0] >= ends[1]:
+                yield ConfigIssue(lower, ends[0], f"It must be below {upper}, which is {ends[1]}.", "a lower value")
         if grpo.lag and not settings.samples_apart:
             key = "policy.generation.colocated.enabled"
             fix = f"{key}=false, with the samplers' share in policy.generation.colocated.resources"
@@ -116,34 +75,54 @@ class Grpo(RolloutAlgorithm[GrpoConfig]):
         unused = keys_of_others(LossFnConfig, cls.name)
         if not grpo.reward_shaping.enabled:
             unused["grpo.reward_shaping"] = "reward_shaping.enabled=false"
+        elif grpo.reward_shaping.stop_properly_penalty_coef is not None:
+            for key in ("overlong_buffer_length", "overlong_buffer_penalty", "max_response_length"):
+                unused[f"grpo.reward_shaping.{key}"] = "stop_properly_penalty_coef, which takes the penalty's place"
+        if not grpo.reward_scaling.enabled:
+            unused["grpo.reward_scaling"] = "reward_scaling.enabled=false"
+        if not grpo.normalize_rewards:
+            unused["grpo.use_leave_one_out_std"] = unused["grpo.std_epsilon"] = "normalize_rewards=false"
         if not grpo.use_dynamic_sampling:
+            unused["grpo.batch_multiplier"] = "use_dynamic_sampling=false"
             unused["grpo.dynamic_sampling_max_gen_batches"] = "use_dynamic_sampling=false"
         if not grpo.lag:
             unused["grpo.async_grpo"] = "async_grpo.enabled=false"
         elif not grpo.lag.steps:
             unused["grpo.async_grpo.in_flight_weight_updates"] = "max_trajectory_age_steps=0"
-        if not loss.reference_policy_kl_penalty:
-            unused["loss_fn.use_on_policy_kl_approximation"] = "reference_policy_kl_penalty=0"
-        if loss.use_cispo:
-            unused["loss_fn.ratio_clip_min"] = "use_cispo=true"
-        if not loss.use_importance_sampling_correction:
-            unused["loss_fn.truncated_importance_sampling_ratio"] = "use_importance_sampling_correction=false"
-        return unused
+        generation = settings.policy.generation
+        if generation.top_k is None and generation.top_p == 1:
+            unused["loss_fn.untruncated_kl"] = "neither top_k nor top_p"
+        return unused | {f"loss_fn.{name}": cause for name, cause in loss.unused().items()}
 
     def step(self, step: int, learning_rate: float, metrics: StepMetrics) -> None:
         draws = self._sample(step, metrics)
+        batch = Batch.concatenate([draw.rollouts.batch_of(draw.kept) for draw in draws])
         rewards = np.concatenate([self._rewards(draw) for draw in draws])
-        advantages = group_advantages(
-            rewards, normalize=self.config.normalize_rewards, leave_one_out=self.config.use_leave_one_out_baseline
-        )
+        is_trained = np.ones(len(batch), bool)
+        if self.config.overlong_filtering:
+            is_trained = ~np.concatenate([draw.rollouts.truncated[draw.kept] for draw in draws]).ravel()
+        advantages = self._advantages(rewards, (batch.trained_lengths * is_trained).reshape(rewards.shape))
         first_advantages = dict(zip(draws[0].kept, advantages, strict=False))
         self.rollouts.log([draw.rollouts for draw in draws], metrics, first_advantages)
 
-        batch = Batch.concatenate([draw.rollouts.batch_of(draw.kept) for draw in draws])
         metrics.count_tokens(batch)
-        self._train(batch.with_values(advantages=advantages.ravel()), learning_rate, metrics)
+        self._train(batch.with_values(advantages=advantages.ravel()), is_trained, learning_rate, metrics)
 
-    def _train(self, batch: Batch, learning_rate: float, metrics: StepMetrics) -> None:
+    def _advantages(self, rewards: np.ndarray, trained_tokens: np.ndarray) -> np.ndarray:
+        config = self.config
+        advantages = group_advantages(
+            rewards,
+            normalize=config.normalize_rewards,
+            leave_one_out=config.use_leave_one_out_baseline,
+            leave_one_out_std=config.use_leave_one_out_std,
+            epsilon=config.std_epsilon,
+        )
+        is_scored = ~np.isnan(rewards)
+        if config.whiten_advantages:
+            advantages = whitened(advantages, trained_tokens * is_scored)
+        return np.where(is_scored, np.clip(advantages, config.advantage_clip_low, config.advantage_clip_high), 0)
+
+    def _train(self, batch: Batch, is_trained: np.ndarray, learning_rate: float, metrics: StepMetrics) -> None:
         policy = self.policy
         plan = policy.plan
         sampling = policy.sampling_distribution
@@ -152,10 +131,11 @@ class Grpo(RolloutAlgorithm[GrpoConfig]):
         minibatches: list[PlacedBatch] = []
         denominators = []
         for indices in batched(range(len(batch)), plan.batch_size):
-            minibatch = batch.select(indices)
+            trained = [index for index in indices if is_trained[index]]
+            minibatch = batch.select(trained or indices[:1])  # an update needs a sample, if only one without weight
             max_length = self.rollouts.max_completion_length
             weights, denominator = loss_weights(loss.config, minibatch.trained_lengths, max_length)
-            minibatch = minibatch.with_values(weights=weights)
+            minibatch = minibatch.with_values(weights=weights * bool(trained))
             if not plan.keeps_reference:  # without a KL term, no advantage means no loss and no gradient
                 useful = np.flatnonzero(minibatch.sample_values["advantages"]).tolist()
                 minibatch = minibatch.select(useful or [0])
@@ -163,8 +143,9 @@ class Grpo(RolloutAlgorithm[GrpoConfig]):
             denominators.append(denominator)
 
         if plan.keeps_reference:
+            of_kl = replace(sampling, top_k=None, top_p=1.0) if loss.untruncated else sampling
             with metrics.forward_pass(minibatches):
-                policy.store_logprobs(minibatches, "reference_logprobs", sampling, reference=True)
+                policy.store_logprobs(minibatches, "reference_logprobs", of_kl, reference=True)
         if len(minibatches) * self.config.num_iterations > 1:
             with metrics.forward_pass(minibatches):
                 policy.store_logprobs(minibatches, "old_logprobs", sampling)
@@ -189,7 +170,8 @@ class Grpo(RolloutAlgorithm[GrpoConfig]):
             if self.loader.is_used_up or len(draws) == self.config.dynamic_sampling_max_gen_batches:
                 raise RunError(self._why_no_signal(draws, kept))
             rollouts = self.rollouts.sample(step, metrics)
-            useful = [index for index, rewards in enumerate(rollouts.rewards) if has_signal(rewards)]
+            scaled = self.config.reward_scaling.scaled(rollouts.rewards)
+            useful = [index for index, rewards in enumerate(scaled) if has_signal(rewards)]
             draws.append(_Draw(rollouts, useful[: wanted - kept]))
             kept += len(draws[-1].kept)
         if not kept:  # the data's last rows teach nothing, but a step needs a group
@@ -197,17 +179,21 @@ class Grpo(RolloutAlgorithm[GrpoConfig]):
         return draws
 
     def _rewards(self, draw: _Draw) -> np.ndarray:
-        """Returns the shaped rewards of the kept groups, as [groups, samples]."""
+        """Returns the scaled and shaped rewards of the kept groups, as [groups, samples]."""
         rollouts = draw.rollouts
-        rewards = rollouts.rewards[draw.kept]
+        rewards = self.config.reward_scaling.scaled(rollouts.rewards[draw.kept])
         shaping = self.config.reward_shaping
         if not shaping.enabled:
             return rewards
         for group, group_rewards in zip(draw.kept, rewards, strict=True):
             if self.config.use_dynamic_sampling and not has_signal(group_rewards):
                 continue  # it only fills a last step, and must teach nothing
+            if shaping.stop_properly_penalty_coef is not None:
+                group_rewards[rollouts.truncated[group]] *= shaping.stop_properly_penalty_coef
+                continue
             prompt = rollouts.groups[group][0].prompt
-            limit = min(self.rollouts.max_completion_length, self.policy.plan.max_length - len(prompt.tokens))
+            room = min(self.rollouts.max_completion_length, self.policy.plan.max_length - len(prompt.tokens))
+            limit = shaping.max_response_length or room
             buffer = shaping.overlong_buffer_length or limit / 5
             penalties = overlong_penalty(rollouts.completion_lengths[group], limit, buffer)
             group_rewards -= shaping.overlong_buffer_penalty * penalties

@@ -14,8 +14,9 @@ class CheckpointingConfig(Section):
     """Save checkpoints: periodically, at the end, and when asked to stop."""
     save_period: Count = 100
     """Save every so many steps."""
-    keep_top_k: Count = 2
-    """Checkpoints to keep: the best by `metric_name` and the newest, or else this many of the newest."""
+    keep_top_k: Count | None = 2
+    """Checkpoints to keep: the best by `metric_name` and the newest, or else this many of the newest. `null`
+    keeps all."""
     metric_name: Annotated[str, Field(pattern="^(train|val)/")] | None = None
     """The metric that ranks checkpoints, such as `val/reward`. A checkpoint whose step lacks it ranks last."""
     higher_is_better: bool | None = None

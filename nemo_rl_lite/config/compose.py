@@ -29,10 +29,15 @@ from nemo_rl_lite.config.data import as_one_source
 from nemo_rl_lite.config.settings import Settings, is_under, leaves, nested
 from nemo_rl_lite.errors import UserError
 
+_GIVEN_RECIPE = "given_with_config"
 _PACKAGE = Path(__file__).absolute().parent.parent
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 OmegaConf.register_new_resolver("mul", lambda *factors: math.prod(factors), replace=True)
+OmegaConf.register_new_resolver("add", lambda *terms: sum(terms), replace=True)
+OmegaConf.register_new_resolver("sub", lambda one, other: one - other, replace=True)
+OmegaConf.register_new_resolver("div", lambda one, other: one / other, replace=True)
+OmegaConf.register_new_resolver("max", lambda *numbers: max(numbers), replace=True)
 # So that a dataset's subset and split go away when the user names other data.
 OmegaConf.register_new_resolver("if_same", lambda one, other, value: value if one == other else None, replace=True)
 OmegaConf.register_new_resolver("configs", lambda: str(CONFIGS), replace=True)
@@ -68,6 +73,18 @@ class Composer:
 
     def settings(self, point: Sequence[str], resolve: bool = True) -> dict[str, Any]:
         recipe = next((one.partition("=")[2] for one in point if one.startswith("+recipe=")), None)
+        return self._composed(point, recipe, resolve)
+
+    def with_recipe(
+        self, recipe: dict[str, Any], name: str, point: Sequence[str], resolve: bool = True
+    ) -> dict[str, Any]:
+        """Returns the settings as if `+recipe=NAME` had named a file with this content."""
+        if any(override.startswith("+recipe=") for override in point):
+            raise UserError("--config takes the place of +recipe. Give one of the two.")
+        ConfigStore.instance().store(_GIVEN_RECIPE, recipe, group="recipe", package="_global_")
+        return self._composed([f"+recipe={_GIVEN_RECIPE}", *point], name, resolve)
+
+    def _composed(self, point: Sequence[str], recipe: str | None, resolve: bool) -> dict[str, Any]:
         search = [f"hydra.searchpath=[{_quoted(f'file://{folder}')}]" for folder in self.folders[1:]]
         try:
             overrides = _with_aliases_linked(one for one in point if not _is_about_sources(one))
@@ -121,6 +138,12 @@ class Composer:
         defaults = yaml.safe_load((CONFIGS / "config.yaml").read_bytes())["defaults"]
         prefix = "" if any(key in entry for entry in defaults) else "+"
         return [f"{prefix}{key}={value}" for value in values]
+
+
+def key_and_value(override: str) -> tuple[str, Any]:
+    """Reads one of a point's overrides."""
+    parsed = OverridesParser.create().parse_override(override)
+    return parsed.key_or_group, parsed.value()
 
 
 # Whatever sets one of a setting's two keys makes the other an interpolation of it. So the last one written wins.

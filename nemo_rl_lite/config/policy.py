@@ -16,13 +16,17 @@ class OptimizerConfig(Section):
     min_lr: PositiveOrZero = 0.0
     """The rate at which a linear or cosine decay ends."""
     weight_decay: PositiveOrZero = 0.01
-    """Decoupled weight decay. Norm weights and biases get none."""
+    """Decoupled weight decay."""
+    decay_norms_and_biases: bool = False
+    """Give norm weights and biases the weight decay too, as a plain `torch.optim.AdamW` does."""
     adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """Decay of AdamW's mean gradient."""
     adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
     """Decay of AdamW's mean squared gradient."""
     adam_eps: Positive = 1e-8
     """Added to AdamW's denominator."""
+    optimizer_cpu_offload: bool = False
+    """On Megatron: keep AdamW's two moments in host memory, and bring them to the device in pieces for each update."""
 
 
 class SchedulerConfig(Section):
@@ -32,6 +36,9 @@ class SchedulerConfig(Section):
     """How the rate falls from the end of the warm-up to the last step."""
     lr_warmup_iters: CountOrZero = 0
     """Steps over which the rate rises to `lr`."""
+    lr_warmup_init: PositiveOrZero | None = None
+    """The first step's rate, from which it reaches `lr` one step after the warm-up. Unset: it rises from one part in
+    `lr_warmup_iters`, and reaches `lr` in the warm-up's last step."""
     lr_decay_iters: Count | None = None
     """The last step of the decay. Unset: the run's last."""
 
@@ -55,6 +62,8 @@ class PeftConfig(Section):
     """The adapters' rank."""
     alpha: Positive = 32.0
     """The adapters' scale is `alpha / dim`."""
+    lora_A_init_method: Literal["kaiming", "xavier"] = "kaiming"
+    """How matrix A starts: uniform as in peft, or normal with Xavier's variance. B starts at 0."""
 
 
 class DataParallelConfig(Section):
@@ -81,8 +90,8 @@ class MegatronConfig(Section):
     """SP: TP ranks also share the tokens between the matrix multiplies."""
     activation_checkpointing: bool = False
     """Compute activations again in the backward pass: far less memory for a third more compute."""
-    freeze_moe_router: bool = False
-    """Do not train the routers of a model with experts."""
+    freeze_moe_router: bool | Literal["if_any"] = False
+    """Do not train the routers. `true` is refused for a model without experts, and `if_any` is not."""
     moe_aux_loss_coeff: PositiveOrZero = 0.0
     """Weight of each expert layer's load-balancing loss, which is taken within each sample."""
     fp8_cfg: Fp8Config = Fp8Config()
@@ -157,6 +166,14 @@ class GenerationConfig(Section):
     """Sample among this many of the likeliest tokens. Applied before `top_p`."""
     stop_strings: list[Annotated[str, Field(min_length=1)]] | None = None
     """A completion ends with the token that completes one of these."""
+    stop_token_ids: list[CountOrZero] | None = None
+    """Tokens that end a completion, beside those that the model and its template end a turn with."""
+    val_temperature: Positive | None = None
+    """The temperature in validation. Unset: as in training."""
+    val_top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The same for `top_p`."""
+    val_top_k: CountOrZero | None = None
+    """The same for `top_k`, with 0 for no limit."""
     kv_cache_tokens: Count | None = None
     """Tokens in each worker's KV cache. Unset: from the model, the layout and the device's total memory."""
     recurrent_states: Annotated[int, Field(ge=2)] | None = None

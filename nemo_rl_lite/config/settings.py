@@ -129,6 +129,7 @@ SAMPLER_KEYS = (
     *(f"policy.generation.{kind}_parallel_size" for kind in ("tensor", "pipeline", "expert")),
 )
 """These place and lay out the samplers that run apart."""
+VALIDATION_SAMPLING_KEYS = tuple(f"policy.generation.val_{name}" for name in ("temperature", "top_p", "top_k"))
 
 # These change no result. The model, tokenizer and data are told apart by their content and not by their names.
 MAY_CHANGE_ON_RESUME = (
@@ -136,14 +137,18 @@ MAY_CHANGE_ON_RESUME = (
     *("env.timeout_seconds", "env.num_workers", "env.score_in_dry_run", "env.max_concurrency", "env.on_all_nodes"),
     *(f"env.judge.{key}" for key in ("base_url", "api_key_variable", "requests_per_minute", "max_retries")),
     *(f"{algorithm}.{key}" for algorithm in ALGORITHMS for key in LoopConfig.model_fields),
+    *(f"{algorithm}.val_num_generations_per_prompt" for algorithm in ALGORITHMS),
     *(key for algorithm in ALGORITHMS.values() for key in algorithm.may_change_on_resume),
-    *(f"data.{key}" for key in DataConfig.model_fields if key != "shuffle"),
+    *(f"data.{key}" for key in DataConfig.model_fields if key not in ("shuffle", "drop_last")),
     *(f"policy.{key}" for key in ("model_name", "tokenizer", "make_sequence_length_divisible_by", "sequence_packing")),
     "policy.generation.kv_cache_tokens",
     "policy.generation.recurrent_states",
     "policy.generation.balance_replicas",
     *SAMPLER_KEYS,
+    *VALIDATION_SAMPLING_KEYS,
     "policy.kernels",
+    "policy.optimizer.optimizer_cpu_offload",
+    "policy.megatron_cfg.optimizer.optimizer_cpu_offload",
     *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields if "parallel" in key),
     "policy.megatron_cfg.activation_checkpointing",
     "policy.dtensor_cfg",

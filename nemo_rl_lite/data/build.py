@@ -91,6 +91,7 @@ class EncodeJob:
     environments: Mapping[str, EnvironmentNeeds] = field(default_factory=dict)
     pad_token_id: int | None = None
     """That of a model with a score head."""
+    length_key: str = "policy.max_total_sequence_length"
 
     def encode(self, records: list[Record]) -> Chunk:
         chunk = Chunk()
@@ -213,7 +214,7 @@ def progress_bar(name: str, total: int) -> Iterator[Callable[[int], None]]:
 
 def _drop_reasons(job: EncodeJob) -> dict[str, str]:
     return {
-        "overlong": f"too long for policy.max_total_sequence_length={job.max_length}",
+        "overlong": f"too long for {job.length_key}={job.max_length}",
         "empty": "with no prompt" if job.row_format == RowFormat.PROMPTS else "with no reply to train on",
         "marked": "as ties or for lack of a prompt" if job.row_format.holds_pairs else "labelled as bad",
     }

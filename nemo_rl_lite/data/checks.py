@@ -74,6 +74,8 @@ def _check_split(settings: Settings, role: Role) -> Iterator[ConfigIssue]:
     key = f"data.{role}"
     paths = paths_of(settings, role)
     values = {name: getattr(section, name, None) for name in (*PER_PATH, "weights")}
+    if isinstance(shares := getattr(section, "split_validation_size", None), list):
+        values["split_validation_size"] = shares
     given = {name: value for name, value in values.items() if value is not None}
     if not paths and role == "validation":
         for name in given:
@@ -99,7 +101,10 @@ def _check_split(settings: Settings, role: Role) -> Iterator[ConfigIssue]:
     if corpora and len(corpora) < len(sources):
         rule = "Megatron corpora blend only with each other."
         yield _issue(settings, f"{key}.data_path", rule, "list corpora alone, or none.")
-    if len(corpora) > 1 and "weights" in given and section.split_validation_size:
+    if len(corpora) > 1 and "split_validation_size" in given:
+        rule = "Megatron corpora are held out together."
+        yield _issue(settings, f"{key}.split_validation_size", rule, "give one share for all.")
+    elif len(corpora) > 1 and "weights" in given and section.split_validation_size:
         rule = "A weighted blend of Megatron corpora repeats text, so held-out text would be trained too."
         yield _issue(settings, f"{key}.split_validation_size", rule, "set it to 0, and give data.validation.data_path.")
 
@@ -153,9 +158,9 @@ def _check_prompt_files(settings: Settings) -> Iterator[ConfigIssue]:
 
 def _check_options(settings: Settings) -> Iterator[ConfigIssue]:
     data = settings.data
-    if data.validation.data_path and data.train.split_validation_size:
+    if data.validation.data_path and data.train.holds_out and not data.validate_on_both:
         rule = "data.validation.data_path gives the validation rows already."
-        fix = "set it to 0, or data.validation.data_path to null."
+        fix = "set it to 0, or data.validation.data_path to null, or data.validate_on_both=true."
         yield _issue(settings, "data.train.split_validation_size", rule, fix)
     if data.overlong_rows == "cut" and settings.row_format != RowFormat.DEMONSTRATIONS:
         rule = "A prompt that is cut is another question, so only SFT cuts rows."

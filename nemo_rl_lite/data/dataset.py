@@ -117,14 +117,23 @@ class Dataset:
             depths[members] = np.arange(len(members)) / len(members)
         return sorted(np.argsort(depths, kind="stable")[:count].tolist())
 
-    def split(self, share: float, seed: int) -> tuple["Dataset", "Dataset"]:
-        """The rows that are left, and a random share of at least one that is held out."""
-        if len(self) < 2:
-            raise UserError("data.train.split_validation_size needs at least two rows, and there is one.")
-        count = min(max(round(share * len(self)), 1), len(self) - 1)
-        held = np.zeros(len(self), bool)
-        held[np.random.default_rng([seed, 0, 1]).choice(len(self), count, replace=False)] = True
+    def split(self, share: float | Sequence[float | None], seed: int) -> tuple["Dataset", "Dataset"]:
+        """The rows that are left, and a random share of at least one that is held out: of all, or of each part."""
+        if isinstance(share, Sequence):
+            by_part = zip(self._rows_by_part(), share, strict=True)
+            held = np.concatenate([_held_out(len(rows), own or 0, seed) for rows, own in by_part])
+        else:
+            held = _held_out(len(self), share, seed)
         return Dataset(self._parts, self._order[~held]), Dataset(self._parts, self._order[held], dropped=0)
+
+    def repeated(self, times: Sequence[int]) -> "Dataset":
+        """Returns a dataset in which each part's rows follow one another so many times."""
+        tiled = [np.tile(rows, count) for rows, count in zip(self._rows_by_part(), times, strict=True)]
+        return Dataset(self._parts, np.concatenate(tiled), self.dropped)
+
+    def followed_by(self, other: "Dataset") -> "Dataset":
+        order = np.concatenate([self._order, other._order + self._starts[-1]])
+        return Dataset([*self._parts, *other._parts], order, self.dropped + other.dropped)
 
     def blend(self, weights: Sequence[float], seed: int) -> "Dataset":
         """Returns a dataset of the same size, in which each part has its weight's share, evenly interleaved.
@@ -132,11 +141,10 @@ class Dataset:
         A part gives all its rows as often as they fit its share, then a random choice of them.
         """
         bounds = np.round(np.cumsum([0, *weights]) / sum(weights) * len(self)).astype(int)
-        rows_by_part = np.split(self._order, np.searchsorted(self._order, self._starts[1:-1]))
         random = np.random.default_rng([seed, 0, 2])
         chosen = []
         positions = []
-        for number, (rows, count) in enumerate(zip(rows_by_part, np.diff(bounds), strict=True), 1):
+        for number, (rows, count) in enumerate(zip(self._rows_by_part(), np.diff(bounds), strict=True), 1):
             if not len(rows) or not count:
                 cause = f"its weight is too small for {len(self):,} rows" if len(rows) else "all are held out"
                 raise UserError(f"Source {number} of data.train.data_path gives the blend no row: {cause}.")
@@ -145,6 +153,10 @@ class Dataset:
             positions.append((np.arange(count) + 0.5) / count)
         interleaving = np.argsort(np.concatenate(positions), kind="stable")
         return Dataset(self._parts, np.concatenate(chosen)[interleaving])
+
+    def _rows_by_part(self) -> list[np.ndarray]:
+        """The parts must not be interleaved yet."""
+        return np.split(self._order, np.searchsorted(self._order, self._starts[1:-1]))
 
     def _find(self, index: int) -> tuple[Part, int]:
         row = self._order[index]
@@ -155,3 +167,14 @@ class Dataset:
         part, at = self._find(index)
         tokens, payload = part.read(at)
         return tokens.astype(np.int64), payload
+
+
+def _held_out(rows: int, share: float, seed: int) -> np.ndarray:
+    held = np.zeros(rows, bool)
+    if not share:
+        return held
+    if rows < 2:
+        raise UserError("data.train.split_validation_size needs at least two rows, and there is one.")
+    count = min(max(round(share * rows), 1), rows - 1)
+    held[np.random.default_rng([seed, 0, 1]).choice(rows, count, replace=False)] = True
+    return held

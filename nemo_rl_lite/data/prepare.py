@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from nemo_rl_lite.data.build import EncodeJob, build_rows, progress_bar
 from nemo_rl_lite.data.cache import format_1
 from nemo_rl_lite.data.cache.store import Cache, LegacyKey, digest
+from nemo_rl_lite.data.chat.framing import AS_THE_TEMPLATE_SAYS, Framing
 from nemo_rl_lite.data.checks import check_data
 from nemo_rl_lite.data.dataset import Dataset, Part, TokenisedPart
 from nemo_rl_lite.data.formats.environments import EnvironmentNeeds
@@ -72,10 +73,12 @@ def prepare(
     parts = loader.parts("train")
     train = Dataset(parts)
     validation = None
-    if share := settings.data.train.split_validation_size:
-        train, validation = train.split(share, settings.seed)  # before blending, which repeats rows
-    elif settings.data.validation.data_path:
-        validation = Dataset(loader.parts("validation"))
+    if settings.data.train.holds_out:  # before any row is repeated
+        train, validation = train.split(settings.data.train.split_validation_size, settings.seed)
+    train = loader.repeated(train, "train")
+    if settings.data.validation.data_path:
+        own = loader.repeated(Dataset(loader.parts("validation")), "validation")
+        validation = validation.followed_by(own) if validation else own
     if settings.data.train.weights and len(parts) > 1:
         train = train.blend(settings.data.train.weights, settings.seed)
     if validation:  # a reward function gets the same arguments from both
@@ -99,13 +102,14 @@ class _Loader:
         self.cache = Cache(plan.settings.data)
         self.tokenizer = load_tokenizer(self.settings.policy.tokenizer, plan.model_name, self.cache, tools)
         self.cuts_rows = self.settings.data.overlong_rows == "cut"
+        self.framing = Framing.of(self.settings.data)
         self.rewards_take_answer = rewards_take_answer
         self.reports: dict[Role, list[SourceReport]] = {"train": [], "validation": []}
 
     @cached_property
     def encoder(self) -> Encoder:
         data = self.settings.data
-        return Encoder(self.tokenizer, self.plan.max_length, data.rows_hold_markers, data.leave_out)
+        return Encoder(self.tokenizer, self.plan.max_row_length, data.rows_hold_markers, data.leave_out, self.framing)
 
     def warnings(self) -> list[str]:
         reports = self.reports["train"] + self.reports["validation"]
@@ -129,7 +133,7 @@ class _Loader:
             from nemo_rl_lite.data.megatron_corpus import CorpusPart
 
             weights = self.settings.data.train.weights if role == "train" else None
-            parts = [CorpusPart(sources, weights, self.plan.max_length, self.settings.seed, self.cache)]
+            parts = [CorpusPart(sources, weights, self.plan.max_row_length, self.settings.seed, self.cache)]
             parts[0].names = _names_of(sources)
         else:
             parts = [self._tokenised(source) for source in sources]
@@ -143,12 +147,16 @@ class _Loader:
             )
         return parts
 
+    def repeated(self, dataset: Dataset, role: Role) -> Dataset:
+        times = [source.repeat or 1 for source in sources_of(self.settings, role)]
+        return dataset.repeated(times) if max(times) > 1 else dataset
+
     def _tokenised(self, source: Source) -> Part:
         """The tuples here are hashed into cache keys, so their order and nesting are part of the stored format."""
         data = self.settings.data
         on_hub = source.kind == "hub"
         split = source.split or source.role
-        options = (self.settings.row_format, self.plan.max_length, self.cuts_rows)
+        options = (self.settings.row_format, self.plan.max_row_length, self.cuts_rows)
         legacy_recipe = format_1.recipe_of(source, self.tokenizer.identity_in_format_1, options)
         prompt_texts = (source.prompt, source.system_prompt)
         leave_out = sorted(source.leave_out)
@@ -165,6 +173,13 @@ class _Loader:
         pad_token_id = self.tokenizer.padding_for(score_head) if score_head else None
         if source.holds_pairs:
             recipe += (source.chosen_key, source.rejected_key, pad_token_id)
+        is_reframed = self.framing != AS_THE_TEMPLATE_SAYS or bool(source.system_key)
+        if is_reframed:
+            recipe += (astuple(self.framing), source.system_key)
+        length_key = "policy.max_total_sequence_length"
+        if self.plan.max_row_length < self.plan.max_length:
+            length_key = "data.max_input_seq_length"
+            recipe += (length_key,)  # the entry's remarks name it
         location = (source.path if on_hub else source.local, source.subset, split)
         hub_dataset = cache(lambda: load_hub_dataset(source))
         input_hashes: tuple[Any, ...] = ()
@@ -183,17 +198,18 @@ class _Loader:
             return legacy_recipe, *hash_inputs(lambda: format_1.files_of(source))
 
         def build(folder: Path) -> dict[str, Any]:
-            job = EncodeJob(source, self.encoder, *options, self.environments, pad_token_id)
+            job = EncodeJob(source, self.encoder, *options, self.environments, pad_token_id, length_key)
             records = _hub_records(source, hub_dataset()) if on_hub else _file_records(source)
             metadata = build_rows(folder, job, records)
             metadata["remarks"] = [(note, None) for note in _file_notes(source)] + metadata["remarks"]
             notes = self.tokenizer.notes + [note for note, _ in metadata["remarks"]]
-            differs_from_format_1 = has_environment or source.holds_pairs or any(note.new_in_v2 for note in notes)
+            has_new_form = has_environment or source.holds_pairs or is_reframed
+            differs_from_format_1 = has_new_form or any(note.new_in_v2 for note in notes)
             metadata["identity"] = None if differs_from_format_1 else digest((legacy_recipe, *input_hashes))
             return metadata
 
         has_new_settings = any(prompt_texts) or source.leave_out or data.rows_hold_markers is not None
-        may_be_legacy = not (has_new_settings or has_environment or has_reward_model)
+        may_be_legacy = not (has_new_settings or has_environment or has_reward_model or is_reframed)
         legacy = LegacyKey((legacy_recipe, *location), legacy_content) if may_be_legacy else None
         folder, metadata = self.cache.entry(source.path, (recipe, *location), content, build, legacy)
         files = [] if on_hub or self.cache.fast else source.files()

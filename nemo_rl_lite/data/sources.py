@@ -16,7 +16,7 @@ from nemo_rl_lite.errors import UserError
 
 KEYS = ("input_key", "output_key", "text_key", "chosen_key", "rejected_key")
 PROMPT_FILES = ("prompt_file", "system_prompt_file")
-PER_PATH = ("subset", "split", *KEYS, *PROMPT_FILES, "env_name")
+PER_PATH = ("subset", "split", *KEYS, "system_key", *PROMPT_FILES, "env_name", "repeat")
 
 type Role = Literal["train", "validation"]
 
@@ -43,6 +43,8 @@ class Source:
     chosen_key: str | None = None
     rejected_key: str | None = None
     holds_pairs: bool = False
+    system_key: str | None = None
+    repeat: int | None = None
 
     @cached_property
     def keys(self) -> dict[str, str]:

@@ -185,7 +185,7 @@ class CheckpointManager:
         ranked = present[::-1]
         if self.settings.metric_name:
             ranked.sort(key=self._badness)
-        for checkpoint in ranked[self.settings.keep_top_k :]:
+        for checkpoint in ranked[self.settings.keep_top_k or len(ranked) :]:
             if checkpoint == present[-1] or checkpoint in self._unremovable:
                 continue
             reason = self._try_to_remove(checkpoint)

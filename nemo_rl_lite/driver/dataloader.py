@@ -5,21 +5,27 @@ import math
 import numpy as np
 
 from nemo_rl_lite.driver.lr_schedule import learning_rate
+from nemo_rl_lite.errors import ConfigIssue, SettingsError
 from nemo_rl_lite.planning.plan import Plan
 
 
 class DataLoader:
-    """The training rows, batch by batch. Each epoch takes every row once, so its last batch may be short."""
+    """The training rows, batch by batch. An epoch's last batch may be short, unless `data.drop_last` is set."""
 
     def __init__(self, plan: Plan, rows: int) -> None:
         settings = plan.settings
         self.settings = settings
-        self.size = settings.rollout.num_prompts_per_step if settings.rollout else plan.batch_size
-        self.per_epoch = math.ceil(rows / self.size)
-        self.steps = settings.loop.max_num_steps or settings.loop.max_num_epochs * self.per_epoch
+        self.size = settings.rollout.prompts_per_batch if settings.rollout else plan.batch_size
+        self.per_epoch = rows // self.size if settings.data.drop_last else math.ceil(rows / self.size)
+        if not self.per_epoch:
+            rule = f"It leaves nothing, as a batch takes {self.size:,} rows and there are {rows:,}."
+            raise SettingsError([ConfigIssue("data.drop_last", True, rule, "a smaller batch, or data.drop_last=false")])
+        loop = settings.loop
+        counts_epochs = loop.stop_at_first_limit or not loop.max_num_steps
+        self.limit = loop.max_num_epochs * self.per_epoch if counts_epochs else None
+        """The batches that the run may take, if its epochs are limited."""
+        self.steps = min(filter(None, (loop.max_num_steps, self.limit)))
         """The most steps. With dynamic sampling a step may take several batches, and the data may end sooner."""
-        self.limit = None if settings.loop.max_num_steps else self.steps
-        """The batches that the run may take, if it is measured in epochs."""
         self.taken = 0
         """All that a checkpoint needs to hold of the position in the data, and of the samples' seeds."""
         self._epoch = -1
@@ -36,7 +42,7 @@ class DataLoader:
         """Returns the rate of the step that is about to begin. In a run of epochs the decay follows the data."""
         policy = self.settings.policy
         is_warm = step > policy.scheduler.lr_warmup_iters
-        follows_data = self.limit and is_warm and not policy.scheduler.lr_decay_iters
+        follows_data = self.limit == self.steps and is_warm and not policy.scheduler.lr_decay_iters
         return learning_rate(self.taken + 1 if follows_data else step, self.steps, policy)
 
     def next_batch(self) -> list[int]:

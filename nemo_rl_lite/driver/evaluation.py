@@ -9,7 +9,7 @@ from typing import Any
 
 from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.config.policy import DTensorConfig, GenerationConfig, MegatronConfig
-from nemo_rl_lite.config.settings import SAMPLER_KEYS, is_under, leaves
+from nemo_rl_lite.config.settings import SAMPLER_KEYS, VALIDATION_SAMPLING_KEYS, is_under, leaves
 from nemo_rl_lite.data.dataset import Dataset
 from nemo_rl_lite.driver.checked_data import checked_data
 from nemo_rl_lite.driver.checkpoint_manager import STATE
@@ -31,12 +31,18 @@ from nemo_rl_lite.preflight.schema import parse_settings
 SEED_STREAM = 2
 """Keeps the seeds apart from those of training and validation."""
 SAMPLES_AT_ONCE = 4096
-DATA_FOR_TRAINING = ("overlong_rows", "pad_to_max_length", "shuffle", "resume_with_new_tokens")
+DATA_FOR_TRAINING = (
+    *("overlong_rows", "pad_to_max_length", "shuffle", "drop_last", "resume_with_new_tokens"),
+    *("add_eos", "add_generation_prompt", "train_trailing_newlines", "only_unmask_final"),
+)
 USED_KEYS = (
     *("output_dir", "dry_run", "seed", "env", "cluster", "grpo.max_rollout_turns"),
     *(f"data.{key}" for key in DataConfig.model_fields if key not in DATA_FOR_TRAINING),
     *(f"policy.{key}" for key in ("model_name", "precision", "max_total_sequence_length", "tokenizer")),
-    *({f"policy.generation.{key}" for key in GenerationConfig.model_fields} - set(SAMPLER_KEYS)),
+    *(
+        {f"policy.generation.{key}" for key in GenerationConfig.model_fields}
+        - {*SAMPLER_KEYS, *VALIDATION_SAMPLING_KEYS}
+    ),
     *(f"policy.megatron_cfg.{key}" for key in MegatronConfig.model_fields if "parallel" in key and "data" not in key),
     *(f"policy.dtensor_cfg.{key}" for key in DTensorConfig.model_fields if key != "activation_checkpointing"),
     "policy.trust_remote_code",

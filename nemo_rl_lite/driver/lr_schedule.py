@@ -10,6 +10,9 @@ def learning_rate(step: int, steps: int, config: PolicyConfig) -> float:
     peak = config.optimizer.lr
     floor = config.optimizer.min_lr
     warmup = config.scheduler.lr_warmup_iters
+    start = config.scheduler.lr_warmup_init
+    if step <= warmup and start is not None:
+        return start + (peak - start) * (step - 1) / warmup
     if step <= warmup:
         return peak * step / warmup
     decay_steps = max(1, (config.scheduler.lr_decay_iters or steps) - warmup)

@@ -32,6 +32,8 @@ class Pace:
         """Until one has been timed, a row is taken to cost as much as in training."""
         if self.longest_validation is not None:
             return self.longest_validation
-        settings = self.plan.settings
-        rows_a_step = settings.rollout.samples_per_step if settings.rollout else self.plan.batch_size
+        rollout = self.plan.settings.rollout
+        rows_a_step = (
+            rollout.samples_per_step / rollout.val_num_generations_per_prompt if rollout else self.plan.batch_size
+        )
         return self.longest_step * max(1, self.validation_rows / rows_a_step)

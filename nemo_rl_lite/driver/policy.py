@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nemo_rl_lite.data.chat.framing import Framing
 from nemo_rl_lite.data.row import Message, Row
 from nemo_rl_lite.data.tokenization.encoder import Encoder
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
@@ -44,11 +45,16 @@ class Policy:
         vocab_size = min(tokenizer.vocab_size, plan.model.vocab_size)
         self.sampling_distribution = SamplingParams(vocab_size, config.temperature, config.top_k, config.top_p)
         """What `policy.generation` asks for. To train on samples, pass it to `logprobs` and `train_step`."""
+        top_k = config.top_k if config.val_top_k is None else config.val_top_k or None
+        temperature = config.val_temperature or config.temperature
+        self.validation_distribution = SamplingParams(vocab_size, temperature, top_k, config.val_top_p or config.top_p)
 
     @cached_property
     def stops(self) -> StopCriteria:
-        strings = tuple(self.plan.settings.policy.generation.stop_strings or ())
-        return StopCriteria(self.tokenizer.stop_token_ids, strings, self.tokenizer.backend if strings else None)
+        config = self.plan.settings.policy.generation
+        token_ids = self.tokenizer.stop_token_ids.union(config.stop_token_ids or ())
+        strings = tuple(config.stop_strings or ())
+        return StopCriteria(token_ids, strings, self.tokenizer.backend if strings else None)
 
     def encode_prompt(self, prompt: str | list[Message]) -> np.ndarray:
         """Returns the tokens of a string or a conversation, ready for a `Request`."""
@@ -165,4 +171,4 @@ class Policy:
     @cached_property
     def _encoder(self) -> Encoder:
         data = self.plan.settings.data
-        return Encoder(self.tokenizer, None, data.rows_hold_markers, data.leave_out)
+        return Encoder(self.tokenizer, None, data.rows_hold_markers, data.leave_out, Framing.of(data))

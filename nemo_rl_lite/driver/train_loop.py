@@ -149,7 +149,7 @@ class _Loop:
 
     def _validates(self, step: int) -> bool:
         loop = self.settings.loop
-        is_due = loop.val_period > 0 and step % loop.val_period == 0
+        is_due = loop.val_period > 0 and step % loop.val_period == 0 and step >= loop.val_start_at
         is_due_at_end = self.loader.ends_with(step) and loop.val_at_end is not False
         return bool(self.validation_rows) and (is_due or is_due_at_end)
 

@@ -77,9 +77,11 @@ def adapter_name(weight: str, side: str) -> str:
     return f"base_model.model.{weight.removesuffix('.weight')}.lora_{side}.weight"
 
 
-def first_adapter(weight: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    """Returns the first values of a weight's matrix A, in peft's range. They depend on no layout and no backend."""
+def first_adapter(weight: str, shape: tuple[int, ...], seed: int, method: str) -> Tensor:
+    """Returns the first values of a weight's matrix A. They depend on no layout and no backend."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {weight}".encode()))
+    if method == "xavier":
+        return torch.nn.init.xavier_normal_(torch.empty(shape), generator=generator)
     bound = shape[1] ** -0.5
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 

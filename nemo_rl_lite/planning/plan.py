@@ -12,6 +12,8 @@ from nemo_rl_lite.models.traced import TracedModel
 from nemo_rl_lite.planning.layout import Layout, Padding, Share, ceil_div, pages_for, round_up
 
 FLOAT32_BYTES = 4
+OFFLOAD_PIECE_NUMBERS = 2**24
+"""Of each moment that is kept in host memory, this many numbers are on the device at once."""
 GRAPH_ROWS = (8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 """A decode step runs in the smallest graph that holds its rows, so that the long tail of a rollout is cheap."""
 FLASH_HEAD_SIZES = range(8, 257, 8)
@@ -97,6 +99,16 @@ class Plan:
     @property
     def recomputes(self) -> bool:
         return self.settings.at(self.settings.policy.backend.recompute)
+
+    @property
+    def max_row_length(self) -> int:
+        """The limit on a row of the data, which in RL is a prompt."""
+        return min(self.max_length, self.settings.data.max_input_seq_length or self.max_length)
+
+    @property
+    def offloads_moments(self) -> bool:
+        """Whether Megatron's optimizer keeps its moments off the device."""
+        return self.trains and self.device == "cuda" and self.settings.policy.optimizer.optimizer_cpu_offload
 
     @property
     def offloads(self) -> bool:

@@ -55,7 +55,7 @@ def check_this_machine(plan: Plan) -> None:
     total = host_memory()
     if parts.get("offload", 0) > total:
         rule = f"It takes {parts['offload'] / GIB:.1f} GiB of host memory, and this machine has {total / GIB:.1f}."
-        key = "policy.dtensor_cfg.cpu_offload"
+        key = "policy.dtensor_cfg.cpu_offload" if plan.traced else "policy.optimizer.optimizer_cpu_offload"
         raise SettingsError([ConfigIssue(key, True, rule, f"more nodes, or policy.lora.enabled=true, or {key}=false")])
     if "checkpoint" in parts and needed > total:
         rule = (

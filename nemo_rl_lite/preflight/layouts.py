@@ -149,7 +149,7 @@ def _min_state_bytes(plan: Plan) -> int:
     if plan.offloads:
         return 0
     if plan.trains and not plan.uses_lora:
-        return 16 * plan.model.parameters
+        return (8 if plan.offloads_moments else 16) * plan.model.parameters
     return plan.dtype_bytes * plan.model.parameters
 
 

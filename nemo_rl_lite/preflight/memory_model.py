@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from nemo_rl_lite.models.architecture import Block
-from nemo_rl_lite.planning.plan import FLOAT32_BYTES, Plan
+from nemo_rl_lite.planning.plan import FLOAT32_BYTES, OFFLOAD_PIECE_NUMBERS, Plan
 from nemo_rl_lite.preflight import recurrent_memory
 
 
@@ -69,6 +69,8 @@ class Stage:
             parts["checkpoint"] = 3 * FLOAT32_BYTES * self._optimizer_shard  # weights and two moments, during a save
         if plan.trains and plan.keeps_reference and plan.device == "cuda" and not plan.uses_lora:
             parts["reference"] = plan.dtype_bytes * self._optimizer_shard
+        if plan.offloads_moments:
+            parts["offload"] = 2 * FLOAT32_BYTES * self._optimizer_shard
         return parts
 
     @property
@@ -194,6 +196,8 @@ class Stage:
         shard = self._optimizer_shard
         copies = 3 if plan.precision == "bfloat16" else 2  # Adam's two moments, and master weights
         resident = {"weights": plan.dtype_bytes * sum(self._parameters), "optimizer": copies * FLOAT32_BYTES * shard}
+        if plan.offloads_moments:
+            resident["optimizer"] -= 2 * FLOAT32_BYTES * max(0, shard - OFFLOAD_PIECE_NUMBERS)
         if plan.keeps_reference and plan.device == "cpu" and not plan.uses_lora:
             resident["reference"] = plan.dtype_bytes * shard
         return resident

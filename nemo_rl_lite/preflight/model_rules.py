@@ -27,6 +27,9 @@ def check_model(settings: Settings, model: Architecture) -> Iterator[ConfigIssue
         yield from _check_whole(settings)
     else:
         yield from _check_on_megatron(settings, model)
+    if max(settings.policy.generation.stop_token_ids or [0]) >= model.vocab_size:
+        rule = f"The model has only {model.vocab_size:,} tokens."
+        yield issue_with_value(settings, "policy.generation.stop_token_ids", rule, "null")
     length = settings.policy.max_total_sequence_length
     if length and length > model.max_length:
         rule = f"The model takes at most {model.max_length} tokens."
@@ -146,7 +149,7 @@ def _check_stages_and_experts(settings: Settings, model: Architecture) -> Iterat
     if experts and settings.policy.megatron_cfg.fp8_cfg.enabled and not settings.policy.kernels.grouped_gemm:
         yield issue("fp8_cfg.enabled", "Experts in FP8 need policy.kernels.grouped_gemm.", "false")
     for key, off in ROUTER_SETTINGS.items():
-        if settings.at(key) and not experts:
+        if settings.at(key) not in (False, "if_any") and not experts:
             yield issue_with_value(settings, key, "The model has no experts.", off)
 
 

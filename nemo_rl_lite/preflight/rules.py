@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nemo_rl_lite.config.policy import MEGATRON_BACKEND
-from nemo_rl_lite.config.settings import Settings
+from nemo_rl_lite.config.settings import VALIDATION_SAMPLING_KEYS, Settings
 from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.planning.layout import Layout, Padding, round_up
 from nemo_rl_lite.preflight.unused_settings import check_unused
@@ -55,6 +55,9 @@ def _check_training(settings: Settings) -> Iterator[ConfigIssue]:
     optimizer = settings.policy.optimizer
     if optimizer.min_lr > optimizer.lr:
         yield issue_with_value(settings, "policy.optimizer.min_lr", f"It is above the peak rate, {optimizer.lr}.", 0)
+    if (settings.policy.scheduler.lr_warmup_init or 0) > optimizer.lr:
+        rule = f"It is above the peak rate, {optimizer.lr}."
+        yield issue_with_value(settings, "policy.scheduler.lr_warmup_init", rule, 0)
     ddp = megatron.distributed_data_parallel_config
     if ddp.overlap_param_gather and not ddp.overlap_grad_reduce:
         key = f"{MEGATRON}.distributed_data_parallel_config.overlap_grad_reduce"
@@ -65,6 +68,10 @@ def _check_rollouts(settings: Settings) -> Iterator[ConfigIssue]:
     rollout = settings.rollout
     if not rollout:
         return
+    for key in VALIDATION_SAMPLING_KEYS:
+        if rollout.lag and settings.at(key) is not None:
+            rule = "In asynchronous RL the samplers validate while they sample for training, with the same settings."
+            yield issue_with_value(settings, key, rule, "null")
     samples = rollout.samples_per_step
     batch_size = settings.policy.train_global_batch_size
     if batch_size and samples % batch_size:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from nemo_rl_lite.config.aliases import MEGATRON_KEYS, is_given, unwritten_keys
 from nemo_rl_lite.config.data import as_one_source
+from nemo_rl_lite.config.nemo_rl_keys import Fate, entry_of
 from nemo_rl_lite.config.settings import Settings, leaves
 from nemo_rl_lite.errors import ConfigIssue
 
@@ -69,7 +70,14 @@ def _unknown(key: str, value: Any) -> ConfigIssue:
     while isinstance(value, dict) and len(value) == 1:
         [(name, value)] = value.items()
         key = f"{key}.{name}"
-    return ConfigIssue(key, value, "There is no such setting.", f"did you mean {nearest_key(key)}?")
+    entry = entry_of(key)
+    if entry is None:
+        return ConfigIssue(key, value, "There is no such setting.", f"did you mean {nearest_key(key)}?")
+    rule = f"There is no such setting. It is NeMo-RL's, and is {entry.fate} here. {entry.note}"
+    if entry.fate is not Fate.TRANSLATED:
+        return ConfigIssue(key, value, rule, "leave it out.")
+    ours = entry.to.replace("ALGORITHM", key.partition(".")[0]) if entry.to else nearest_key(key)
+    return ConfigIssue(key, value, rule, f"see {ours}, or run NeMo-RL's whole file with --config.")
 
 
 def nearest_key(key: str) -> str:

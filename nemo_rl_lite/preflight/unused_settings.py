@@ -7,7 +7,7 @@ from itertools import product
 from nemo_rl_lite.algorithms import ALGORITHMS
 from nemo_rl_lite.config.aliases import MEGATRON_KEYS
 from nemo_rl_lite.config.policy import DTENSOR_BACKEND, MEGATRON_BACKEND
-from nemo_rl_lite.config.settings import SAMPLER_KEYS, Settings, is_under, leaves
+from nemo_rl_lite.config.settings import SAMPLER_KEYS, VALIDATION_SAMPLING_KEYS, Settings, is_under, leaves
 from nemo_rl_lite.errors import ConfigIssue
 from nemo_rl_lite.rewards.reward import JUDGE
 
@@ -61,6 +61,11 @@ def _by_algorithm(settings: Settings) -> Unused:
     unused_keys = ("output_key", "text_key") if settings.row_format.holds_pairs else ("chosen_key", "rejected_key")
     for role, key in product(("train", "validation"), unused_keys):
         yield f"data.{role}.{key}", cause
+    if settings.rollout or settings.has_score_head:
+        for key in ("add_generation_prompt", "train_trailing_newlines", "only_unmask_final"):
+            yield f"data.{key}", cause
+    if settings.rollout:
+        yield "data.add_eos", cause
     yield from settings.algorithm_class.unused_settings(settings).items()
 
 
@@ -88,11 +93,18 @@ def _of_samplers_apart(settings: Settings) -> Unused:
 
 
 def _without_validation(settings: Settings) -> Unused:
-    if settings.data.validation.data_path or settings.data.train.split_validation_size:
+    data = settings.data
+    if not settings.loop.val_period:
+        yield f"{settings.algorithm}.val_start_at", "val_period=0"
+    if not (data.validation.data_path and data.train.holds_out):
+        yield "data.validate_on_both", "only one of data.validation.data_path and data.train.split_validation_size"
+    if data.validation.data_path or data.train.holds_out:
         return
     cause = "no validation rows (data.validation.data_path or data.train.split_validation_size)"
-    for key in ("val_period", "val_at_start", "max_val_samples"):
+    for key in ("val_period", "val_at_start", "max_val_samples", "val_num_generations_per_prompt"):
         yield f"{settings.algorithm}.{key}", cause
+    for key in VALIDATION_SAMPLING_KEYS:
+        yield key, cause
     if settings.loop.val_at_end:
         yield f"{settings.algorithm}.val_at_end", cause
     if str(settings.checkpointing.metric_name).startswith("val/"):
@@ -105,10 +117,17 @@ def _of_the_other_backend(settings: Settings) -> Unused:
         return
     for key in ("policy.megatron_cfg", "policy.router_replay", "policy.generation.recurrent_states"):
         yield key, "the DTensor backend, which this run takes"
+    yield "policy.optimizer.optimizer_cpu_offload", "the DTensor backend, which has policy.dtensor_cfg.cpu_offload"
 
 
 def _in_training(settings: Settings) -> Unused:
     policy = settings.policy
+    if not settings.loop.max_num_steps:
+        yield f"{settings.algorithm}.stop_at_first_limit", "no max_num_steps"
+    if not policy.scheduler.lr_warmup_iters:
+        yield "policy.scheduler.lr_warmup_init", "lr_warmup_iters=0"
+    if not policy.optimizer.weight_decay:
+        yield "policy.optimizer.decay_norms_and_biases", "weight_decay=0"
     if not policy.megatron_cfg.fp8_cfg.enabled:
         yield "policy.megatron_cfg.fp8_cfg", "fp8_cfg.enabled=false"
     if not policy.lora.enabled:

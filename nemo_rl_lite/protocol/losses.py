@@ -29,6 +29,8 @@ class HeadNeeds:
     log-probs too, with a gradient, as `values["candidate_logprobs"]` of shape [tokens, k]."""
     entropy: bool = False
     """The loss gets the entropy of each token's distribution, with a gradient, as `values["entropy"]`."""
+    untruncated: bool = False
+    """The loss also gets log-probs without top-k and top-p, with a gradient, as `values["untruncated_logprobs"]`."""
 
     @classmethod
     def of(cls, loss: Loss) -> HeadNeeds:

@@ -12,11 +12,12 @@ from types import ModuleType
 from typing import Any
 
 from nemo_rl_lite.errors import UserError
-from nemo_rl_lite.rewards import exact_match_reward, format_reward, length_reward, math_reward
+from nemo_rl_lite.rewards import dapo_math_reward, exact_match_reward, format_reward, length_reward, math_reward
 from nemo_rl_lite.storage.checksums import file_digest
 
 BUILT_IN: dict[str, Callable[..., Any]] = {
     "math": math_reward,
+    "dapo_math": dapo_math_reward,
     "exact_match": exact_match_reward,
     "format": format_reward,
     "length": length_reward,

@@ -109,7 +109,8 @@ class Objective:
         if needs.candidates:
             candidates = values[needs.candidates][microbatch.indices].long()
             microbatch = replace(microbatch, ids=torch.cat([microbatch.ids, candidates], 1))
-        return replace(microbatch, head=replace(microbatch.head, with_entropy=needs.entropy))
+        head = replace(microbatch.head, with_entropy=needs.entropy, with_untruncated=needs.untruncated)
+        return replace(microbatch, head=head)
 
     def _sums(self, logprobs: Tensor, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         losses, metrics = self._evaluate(logprobs, values)
@@ -119,6 +120,9 @@ class Objective:
         needs = HeadNeeds.of(self.loss)
         if needs.entropy:
             values = {**values, "entropy": logprobs[:, -1]}
+            logprobs = logprobs[:, :-1]
+        if needs.untruncated:
+            values = {**values, "untruncated_logprobs": logprobs[:, -1]}
             logprobs = logprobs[:, :-1]
         if needs.candidates:
             values = {**values, "candidate_logprobs": logprobs[:, 1:]}

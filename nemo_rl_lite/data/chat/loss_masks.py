@@ -31,8 +31,12 @@ def trained_spans(
     trained: list[int],
     variables: dict[str, Any],
     for_generation: bool = False,
+    gets_eos: bool = False,
 ) -> tuple[str, list[tuple[int, int]]]:
-    """Returns the conversation's text, and where in it each of the `trained` messages starts and ends."""
+    """Returns the conversation's text, and where in it each of the `trained` messages starts and ends.
+
+    If the conversation `gets_eos` at its end, the template need not end a reply.
+    """
     text = template.render(messages, for_generation, **variables)
     marked = [_marked(message, index) for index, message in enumerate(messages)]
     places = _marker_positions(template.render(marked, for_generation, **variables), text)
@@ -51,7 +55,10 @@ def trained_spans(
             start = place + lead_in
         else:
             start = _start(template, text, marked, variables, index, _Anchor(before, place), places.get(index, limit))
-        spans.append((start, _end(template, text, messages[index], start, places.get(index), limit)))
+        if gets_eos and not template.ends_of_turn and index in places:
+            spans.append((start, places[index]))
+        else:
+            spans.append((start, _end(template, text, messages[index], start, places.get(index), limit)))
     return text, spans
 
 
@@ -152,7 +159,8 @@ def _end(template: ChatTemplate, text: str, message: Message, start: int, place:
     """Returns where a reply ends: after the end-of-turn token between its marker at `place` and `limit`."""
     if not template.ends_of_turn:
         raise _refusal(
-            "it writes no special token of this tokenizer after a reply, so the model could not learn to stop"
+            "it writes no special token of this tokenizer after a reply, so the model could not learn to stop "
+            "without data.add_eos=true"
         )
     calls = message.get("tool_calls", [])
     if place is None and not calls and message["content"].strip():

@@ -19,8 +19,9 @@ type Spans = list[tuple[int, int]]
 class ConversationRenderer:
     """Applies a chat template, and makes up for what it leaves out where there is an equivalent."""
 
-    def __init__(self, template: ChatTemplate) -> None:
+    def __init__(self, template: ChatTemplate, gets_eos: bool = False) -> None:
         self.template = template
+        self.gets_eos = gets_eos
         self.checker = OmissionChecker(template)
 
     def sample(self, turns: list[Turn], variables: dict[str, Any], row: Row) -> tuple[str, Spans]:
@@ -79,7 +80,7 @@ class ConversationRenderer:
         messages = [turn.message for turn in turns]
         located = [index for index, turn in enumerate(turns) if turn.is_trained or turn.preamble.strip()]
         if located:
-            text, spans = trained_spans(template, messages, located, variables, for_generation)
+            text, spans = trained_spans(template, messages, located, variables, for_generation, self.gets_eos)
         else:
             text = template.render(messages, for_generation, **variables)
             spans = []

@@ -76,7 +76,7 @@ def parse_row(values: dict[str, Any], file_type: str, source: Source, row_format
     else:
         _read_reply(columns, row, source, row_kind, column, reader)
     with_reasoning = row_format != RowFormat.PROMPTS and not source.output_key
-    extra_columns.read(columns, row, reader, with_reasoning)
+    extra_columns.read(columns, row, source, reader, with_reasoning)
     if has_class and isinstance(row.prompt, str) and not row.prompt.strip():
         row.prompt = [{"role": "user", "content": ""}]
         row.used.discard(column)
@@ -112,7 +112,7 @@ def _read_pair(columns: Columns, row: Row, source: Source, reader: MessageReader
         row.note("with no prompt, the two sides are plain text, and what they begin with is their prompt")
     else:
         preferences.settle_prompt(row)
-    extra_columns.read(columns, row, reader, with_reasoning=False)
+    extra_columns.read(columns, row, source, reader, with_reasoning=False)
     row.history = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in row.history]
     if (
         source.prompt

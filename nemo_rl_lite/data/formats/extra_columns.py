@@ -43,10 +43,13 @@ def with_context(prompt: str, columns: Columns, row: Row) -> str:
     return f"{prompt}\n\n{context}"
 
 
-def read(columns: Columns, row: Row, reader: MessageReader, with_reasoning: bool) -> None:
+def read(columns: Columns, row: Row, source: Source, reader: MessageReader, with_reasoning: bool) -> None:
+    if source.system_key:
+        _read_named_system(columns, row, source.system_key, f"data.{source.role}.system_key")
     if row.is_text or _ALL_READ.isdisjoint(columns.spellings):
         return
-    _read_system(columns, row)
+    if not source.system_key:
+        _read_system(columns, row)
     _read_template_variables(columns, row)
     if column := columns.first("tools", "functions"):
         _read_tools(columns, row, column)
@@ -84,6 +87,15 @@ def check_unused(columns: Columns, row: Row, source: Source, row_format: RowForm
                     f"{placeholders} in data.default.prompt_file, or {fix}."
                 )
             row.warn(f"{column!r} is not in the prompt, so the model does not see it")
+
+
+def _read_named_system(columns: Columns, row: Row, name: str, setting: str) -> None:
+    if row.is_text:
+        raise UserError(f"Plain text has no place for a system prompt. Unset {setting}.")
+    if column := columns.find(name):
+        row.system = columns.text(column)
+    elif not columns.has(name):
+        raise UserError(f"The row has no {name!r} ({setting}), only {list(columns.values)!r:.300}.")
 
 
 def _read_system(columns: Columns, row: Row) -> None:

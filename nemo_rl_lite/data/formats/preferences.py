@@ -10,7 +10,9 @@ from nemo_rl_lite.errors import UserError
 
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "input", "problem", "context", "messages", "conversations")
 """In order of precedence. Some datasets repeat the chosen conversation as `messages`."""
-REPLY_COLUMNS = ("chosen", "rejected", "completions")
+REPLY_COLUMNS = ("chosen", "rejected", "completions", "response1", "response2")
+PREFERENCE = "overall_preference"
+"""In HelpSteer3's rows: below 0 if `response1` is the better one, and above 0 if `response2` is."""
 SAME_REPLIES = Note("dropped, with the same reply twice")
 
 
@@ -30,6 +32,8 @@ def read_replies(columns: Columns, row: Row, source: Source, reader: MessageRead
         values = _by_rank(columns.take(ranked_column), ranked_column)
     elif chosen_column and rejected_column:
         values = [columns.take(chosen_column), columns.take(rejected_column)]
+    elif all(map(columns.has, ("response1", "response2", PREFERENCE))) and not any(map(columns.has, names)):
+        values = _by_preference(columns)
     elif all(map(columns.has, names)) or columns.has("completions"):
         raise DropRow
     else:
@@ -79,6 +83,20 @@ def _by_rank(value: Any, column: str) -> list[Any]:
     if any(entry["completion"] is None for entry in entries):
         raise DropRow
     return [entry["completion"] for entry in sorted(entries, key=lambda entry: entry["rank"])]
+
+
+def _by_preference(columns: Columns) -> list[Any]:
+    found = [columns.find(name) for name in ("response1", "response2", PREFERENCE)]
+    if not all(found):
+        raise DropRow
+    first, second, preference = (columns.take(str(column)) for column in found)
+    if isinstance(preference, str):
+        preference = parse_literal(preference)
+    if not isinstance(preference, int | float):
+        raise UserError(f"{PREFERENCE!r} must be a number, whose sign says which response is better.")
+    if not preference:
+        raise DropRow(Note("dropped, with no preference between the two replies"))
+    return [first, second] if preference < 0 else [second, first]
 
 
 def _reply(value: Any, name: str, reader: MessageReader) -> str | list[Message]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import Encoding
 
+from nemo_rl_lite.data.chat.framing import AS_THE_TEMPLATE_SAYS, Framing
 from nemo_rl_lite.data.chat.renderer import ConversationRenderer
 from nemo_rl_lite.data.chat.special_tokens import ESCAPE
 from nemo_rl_lite.data.chat.turns import TOOL_ROLES, Turn
@@ -30,6 +31,7 @@ class Encoder:
         max_length: int | None = None,
         rows_hold_markers: bool | None = None,
         leave_out: Collection[str] = (),
+        framing: Framing = AS_THE_TEMPLATE_SAYS,
     ) -> None:
         """Of a row far over `max_length`, only enough is tokenised to show that it is."""
         self.tokenizer = tokenizer
@@ -39,8 +41,13 @@ class Encoder:
         self.rows_hold_markers = rows_hold_markers
         probe = self.backend.encode("a")
         self.bos = probe.ids[: len(list(takewhile(bool, probe.special_tokens_mask)))]
+        if framing.add_bos and tokenizer.bos_token_id is not None:
+            self.bos = [tokenizer.bos_token_id]
+        if framing.add_bos is False:
+            self.bos = []
+        self.framing = framing
         self.backend.post_processor = None  # it may trim white space from the offsets
-        self.renderer = ConversationRenderer(self.template) if self.template else None
+        self.renderer = ConversationRenderer(self.template, bool(framing.add_eos)) if self.template else None
         self.round_trip = RoundTripChecker(self.backend, accepts_loss=OPT_OUT in leave_out)
 
     def prompt(self, row: Row) -> list[int]:
@@ -50,7 +57,8 @@ class Encoder:
             text = self._without_template(row, row.prompt)
             return self._with_bos(self._encode_checked(text, row, with_offsets=False).ids)
         text = self.renderer.prompt(self._turns(row, []), self.variables(row), row)
-        return self._encode_checked(text, row, with_offsets=False).ids
+        tokens = self._encode_checked(text, row, with_offsets=False).ids
+        return self._added_bos(tokens) + tokens
 
     def sample(self, row: Row) -> tuple[list[int], bytearray]:
         if row.pretokenized:
@@ -71,7 +79,8 @@ class Encoder:
             for turn in turns:
                 turn.is_trained = False
             text, _ = self.renderer.sample(turns, self.variables(row), row)
-            return self._encode_checked(text, row, with_offsets=False).ids
+            tokens = self._encode_checked(text, row, with_offsets=False).ids
+            return self._added_bos(tokens) + tokens + self._added_eos(text)
         reply = self._without_template(row, row.reply)
         encoding = self._encode_checked(self._without_template(row, row.prompt) + reply, row, with_offsets=False)
         return self._with_bos(self._with_end(encoding.ids, reply))
@@ -98,9 +107,29 @@ class Encoder:
             reply = [{"role": "assistant", "content": reply, **reasoning}]
         if not any(map(_is_trained, reply)) or (isinstance(row.prompt, str) and _is_blank(row.prompt)):
             return [], []
-        text, spans = self.renderer.sample(self._turns(row, reply), self.variables(row), row)
+        turns = self._turns(row, reply)
+        text, replies = self.renderer.sample(turns, self.variables(row), row)
         encoding = self._encode_checked(text, row)
-        return encoding.ids, _token_spans(encoding, spans)
+        spans = _token_spans(encoding, self.framing.trained_spans(text, replies, self.renderer.template.reply_header))
+        tokens = encoding.ids
+        eos = self._added_eos(text)
+        if eos and turns[-1].is_trained:
+            spans.append((len(tokens), len(tokens) + 1))
+        bos = self._added_bos(tokens)
+        return bos + tokens + eos, [(start + len(bos), end + len(bos)) for start, end in spans]
+
+    def _added_bos(self, tokens: list[int]) -> list[int]:
+        """Returns what `data.add_bos` puts before a conversation."""
+        return self.bos if self.framing.add_bos and tokens[: len(self.bos)] != self.bos else []
+
+    def _added_eos(self, text: str) -> list[int]:
+        """Returns what `data.add_eos` puts after a conversation."""
+        if not self.framing.add_eos:
+            return []
+        eos = self.tokenizer.eos_token_id
+        if eos is None:
+            raise UserError("The tokenizer has no EOS token for data.add_eos.")
+        return [] if self._encode(text.rstrip("\n")[-100:]).ids[-1:] == [eos] else [eos]
 
     def _plain(self, row: Row) -> tuple[list[int], list[tuple[int, int]]]:
         prompt = self._without_template(row, row.prompt)
@@ -124,7 +153,7 @@ class Encoder:
 
     def _with_end(self, tokens: list[int], reply: str) -> list[int]:
         last_token = self._encode(reply.rstrip()[-100:]).ids[-1:]
-        if not self.tokenizer.stop_token_ids.isdisjoint(last_token):
+        if self.framing.add_eos is False or not self.tokenizer.stop_token_ids.isdisjoint(last_token):
             return tokens
         if self.tokenizer.eos_token_id is None:
             raise UserError("The tokenizer has no EOS token to end plain text with.")

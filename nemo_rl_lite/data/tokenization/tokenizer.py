@@ -64,8 +64,15 @@ class Tokenizer:
 
     @cached_property
     def pad_token_id(self) -> int | None:
+        return self._id_of("pad_token")
+
+    @cached_property
+    def bos_token_id(self) -> int | None:
+        return self._id_of("bos_token")
+
+    def _id_of(self, role: str) -> int | None:
         for name in ("tokenizer_config.json", "special_tokens_map.json"):
-            token = json_object(self._files_for_export / name).get("pad_token")
+            token = json_object(self._files_for_export / name).get(role)
             if token:
                 return self.backend.token_to_id(token["content"] if isinstance(token, dict) else token)
         return None

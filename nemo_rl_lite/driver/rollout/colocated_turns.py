@@ -17,6 +17,7 @@ from nemo_rl_lite.driver.rollout.process_pool import ProcessPool
 from nemo_rl_lite.driver.rollout.turn_sampler import News, TurnSampler
 from nemo_rl_lite.planning.layout import ceil_div
 from nemo_rl_lite.planning.plan import Plan
+from nemo_rl_lite.protocol.types import SamplingParams
 
 MAX_PAUSES_FOR_REWARDS = 8
 MAX_CALLS_FOR_REWARDS = 512
@@ -36,11 +37,11 @@ class ColocatedTurns(TurnSampler):
         self._is_interactive = is_interactive
         self._queue: SimpleQueue[News | None] = SimpleQueue()
 
-    def serve[Result](self, episodes: Coroutine[Any, Any, Result]) -> Result:
+    def serve[Result](self, episodes: Coroutine[Any, Any, Result], sampling: SamplingParams) -> Result:
         """Runs a coroutine that calls `sample`, and returns once it has ended and cleaned up, however it ends."""
         policy = self._policy
         bursts = _bursts_per_call(policy.plan, self._is_interactive)
-        session = policy.generation.open_session(policy.sampling_distribution, policy.stops, bursts)
+        session = policy.generation.open_session(sampling, policy.stops, bursts)
         result = self.start(episodes)
         result.add_done_callback(lambda _: self._queue.put(None))
         is_sampling = False

@@ -93,7 +93,7 @@ class PooledRunner(RolloutRunner):
         """A validation goes ahead of the training batches, since the trainers wait for it."""
         policy = self.policy
         if not self._plays:
-            self.samplers.configure(policy.sampling_distribution, policy.stops, starts_afresh=True)
+            self.samplers.configure(self._distribution(split), policy.stops, starts_afresh=True)
         turns = PooledTurns(policy, self._groups.reader, self._pool, sum(map(len, groups)), split != "train")
         scored = turns.start(self._groups.play(groups, turns, self._trainer_state(progress)))
         scored.add_done_callback(turns.note_all_sampled)  # after an error, some never end

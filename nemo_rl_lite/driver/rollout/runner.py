@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from nemo_rl_lite.driver.step_metrics import StepMetrics
 from nemo_rl_lite.driver.tracking.console import warn
 from nemo_rl_lite.environments.definition import definitions_of
 from nemo_rl_lite.protocol.batch import Batch
+from nemo_rl_lite.protocol.types import SamplingParams
 from nemo_rl_lite.rewards.calls import TrainerState
 
 
@@ -46,6 +48,11 @@ class Rollouts:
     def completion_lengths(self) -> np.ndarray:
         """The numbers of sampled tokens, as [groups, samples]."""
         return self.batch.trained_lengths.reshape(self.rewards.shape)
+
+    @cached_property
+    def truncated(self) -> np.ndarray:
+        """Whether each sample ended at a length limit, as [groups, samples]."""
+        return np.array([[transcript.truncated for transcript in group] for group in self.groups])
 
     def batch_of(self, groups: Sequence[int]) -> Batch:
         """Returns the samples of the groups with these indices."""
@@ -89,7 +96,7 @@ class RolloutRunner:
     ) -> Rollouts:
         started = time.perf_counter()
         turns = ColocatedTurns(self.policy, self._groups.reader, self._pool, is_interactive=self._has_turns)
-        scored = turns.serve(self._groups.play(groups, turns, self._trainer_state(progress)))
+        scored = turns.serve(self._groups.play(groups, turns, self._trainer_state(progress)), self._distribution(split))
         rollouts = self._rollouts(groups, scored, split)
         self._add_times(metrics, started, turns.sampling_seconds)
         return rollouts
@@ -103,6 +110,9 @@ class RolloutRunner:
         return [
             [Episode(prompt, group, seed) for seed in seeds[group].tolist()] for group, prompt in enumerate(prompts)
         ]
+
+    def _distribution(self, split: str) -> SamplingParams:
+        return self.policy.sampling_distribution if split == "train" else self.policy.validation_distribution
 
     def _trainer_state(self, progress: dict[str, float]) -> TrainerState:
         return TrainerState(**progress, max_completion_length=self.max_completion_length)

@@ -30,6 +30,7 @@ class RolloutSource:
         self._data = data
         self._loader = loader
         self._group_size = settings.rollout.num_generations_per_prompt
+        self._validation_group_size = settings.rollout.val_num_generations_per_prompt
         self._max_turns = settings.rollout.max_rollout_turns
         self._logged_samples = settings.logger.num_samples_per_step
         self._reward_monitor = RewardMonitor(warn) if settings.algorithm_class.learns_from_rewards else None
@@ -56,12 +57,14 @@ class RolloutSource:
         metrics.samples += sample_lines(sampled[0], self._logged_samples, "train", advantages)
 
     def validate(self, step: int, rows: Sequence[int], metrics: StepMetrics) -> Rollouts:
-        """Samples once for each of these rows, and adds `val/reward` and its like."""
+        """Samples for each of these rows, and adds `val/reward` and its like."""
         validation = self._data.validation
         assert validation
         prompts = [validation.prompt(row) for row in rows]
         progress = self._progress(step, self._loader.taken)
-        rollouts = self._runner.run(prompts, 1, [VALIDATION_STREAM], progress, split="validation")
+        rollouts = self._runner.run(
+            prompts, self._validation_group_size, [VALIDATION_STREAM], progress, split="validation"
+        )
         metrics.values |= rollout_metrics([rollouts], "val", validation.is_mix, self._has_rewards)
         metrics.samples += sample_lines(rollouts, self._logged_samples, "validation")
         return rollouts

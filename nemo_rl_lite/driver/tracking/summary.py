@@ -194,6 +194,8 @@ def _backend_notes(plan: Plan) -> Iterator[str]:
     model = plan.traced
     if not model:
         yield "Megatron"
+        if plan.settings.policy.optimizer.optimizer_cpu_offload and plan.device == "cpu":
+            yield "The device is the CPU, so optimizer_cpu_offload saves no memory."
         return
     yield "DTensor (FSDP2), on the code that comes with the model" if model.runs_remote_code else "DTensor (FSDP2)"
     if model.why_not_megatron:
@@ -227,7 +229,7 @@ def _describe_data(plan: Plan, facts: dict[str, Any]) -> str:
         counts += f", {validation_rows:,} to validate"
     dropped = facts["dropped_rows"] + facts["dropped_validation_rows"]
     lines = [
-        f"{counts}; {dropped:,} dropped (limit {plan.max_length:,} tokens)",
+        f"{counts}; {dropped:,} dropped (limit {plan.max_row_length:,} tokens)",
         *_source_lines(facts["sources"], plan),
         *facts["tokenizer_notes"],
     ]

@@ -123,7 +123,8 @@ class ShardedModel:
         elif name == SCORE_WEIGHT or not self.model.is_adapter(name):
             whole = files.read(name)
         elif name.endswith("lora_A"):
-            whole = first_adapter(str(adapted_weight(shard.stored_name)), shard.whole_shape, plan.settings.seed)
+            method = plan.settings.policy.lora.lora_A_init_method
+            whole = first_adapter(str(adapted_weight(shard.stored_name)), shard.whole_shape, plan.settings.seed, method)
         else:
             whole = torch.zeros(shard.whole_shape)
         dtype = torch.float32 if is_trained else getattr(torch, plan.precision)

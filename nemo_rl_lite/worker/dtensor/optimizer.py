@@ -47,6 +47,8 @@ class Optimizer:
         if policy.max_grad_norm and policy.max_grad_norm < norm + 1e-6 and names:
             scale_all_(list(gradients.values()), policy.max_grad_norm / (norm + 1e-6))
         decayed = {name for name in names if gradients[name].ndim > 1 and not name.endswith("bias")}
+        if policy.optimizer.decay_norms_and_biases:
+            decayed = set(names)
         self.is_stepping = True
         for is_decayed in (True, False):
             group = {name: gradient for name, gradient in gradients.items() if (name in decayed) == is_decayed}

@@ -43,6 +43,7 @@ class Adapters:
                 layer_name = spec.parameter.rpartition(".")[0]
                 projections_by_layer.setdefault(layer_name, []).append(spec)
         self._adapters: list[_Adapter | _ExpertAdapter] = []
+        method = plan.settings.policy.lora.lora_A_init_method
         for layer_name, projections in projections_by_layer.items():
             adapter_class = _ExpertAdapter if projections[0].is_expert else _Adapter
             adapter = adapter_class(plan, model.get_parameter(projections[0].parameter), projections)
@@ -52,7 +53,7 @@ class Adapters:
             self._adapters.append(adapter)
             for index, projection in enumerate(projections):
                 down, up = _adapter_specs(projection, index, adapter.lora_dim, f"{layer_name}.adapter")
-                load_shard(down, first_adapter(projection.name, down.shape, plan.settings.seed), model)
+                load_shard(down, first_adapter(projection.name, down.shape, plan.settings.seed, method), model)
                 self.weight_map += [down, up]
 
     @contextmanager

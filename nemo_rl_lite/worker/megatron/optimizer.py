@@ -14,6 +14,7 @@ from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.checkpoint_files import MOMENTS
 from nemo_rl_lite.worker.megatron import compat
 from nemo_rl_lite.worker.ops.collectives import local_shard
+from nemo_rl_lite.worker.ops.host_adamw import host_zeros_like, update_in_pieces
 from nemo_rl_lite.worker.ops.torch_compat import scale_all_
 
 
@@ -24,6 +25,8 @@ class Optimizer:
         policy = plan.settings.policy
         adam = policy.optimizer
         overlap = policy.megatron_cfg.distributed_data_parallel_config
+        self._adam = adam
+        self._is_on_gpu = plan.device == "cuda"
         self.max_norm = policy.max_grad_norm
         self.overlaps_param_gather = overlap.overlap_param_gather
         ddp_config = DistributedDataParallelConfig(
@@ -34,7 +37,7 @@ class Optimizer:
         model.config.finalize_model_grads_func = lambda chunks, _, **rest: finalize_model_grads(chunks, None, **rest)
         model.config.no_sync_func = self.ddp.no_sync
         config = OptimizerConfig(
-            **adam.model_dump(),
+            **adam.model_dump(exclude={"decay_norms_and_biases", "optimizer_cpu_offload"}),
             bf16=model.config.bf16,
             params_dtype=model.config.params_dtype,
             use_distributed_optimizer=True,
@@ -45,19 +48,19 @@ class Optimizer:
         # Experts have an optimizer of their own, which is empty on a stage without any.
         self._chained = [chained for chained in self.megatron.chained_optimizers if not chained.is_stub_optimizer]
         for group in self._param_groups():
-            group["weight_decay"] = adam.weight_decay * group["wd_mult"]
+            group["weight_decay"] = adam.weight_decay * (1 if adam.decay_norms_and_biases else group["wd_mult"])
             if "fused" in group:  # PyTorch's AdamW; Transformer Engine's is always fused
                 group["fused"] = True
+        zeros_like = host_zeros_like if adam.optimizer_cpu_offload else torch.zeros_like
         for chained in self._chained:
             for shard in chained.get_parameters():  # made now, so that a checkpoint has somewhere to load to
-                chained.optimizer.state[shard] = {name: torch.zeros_like(shard) for name in MOMENTS}
+                chained.optimizer.state[shard] = {name: zeros_like(shard) for name in MOMENTS}
         self._set_step_count(0)
         self._holds_gradients = True
         self._reference: list[Tensor] = []
         if plan.keeps_reference and not plan.uses_lora:
-            pinned = plan.device == "cuda"
             for shard in self._param_shards():
-                self._reference.append(torch.empty_like(shard, device="cpu", pin_memory=pinned).copy_(shard))
+                self._reference.append(torch.empty_like(shard, device="cpu", pin_memory=self._is_on_gpu).copy_(shard))
 
     def zero_gradients(self) -> None:
         self.ddp.restore_grad_buffers(synchronize=False)
@@ -81,7 +84,10 @@ class Optimizer:
             for group in self._param_groups():
                 group["lr"] = learning_rate
             self.is_stepping = True
-            self.megatron.step_with_ready_grads()
+            if self._adam.optimizer_cpu_offload:
+                self._step_with_host_moments(learning_rate)
+            else:
+                self.megatron.step_with_ready_grads()
             self.is_stepping = False
             self.updates += 1
         return norm
@@ -104,9 +110,7 @@ class Optimizer:
     def finish_load(self, updates: int) -> None:
         """Brings the model and the step count in line with shards that a checkpoint was loaded into."""
         self._set_step_count(updates)
-        for chained in self._chained:
-            compat.copy_main_params_to_model(chained)
-        self.ddp.start_param_sync(force_sync=True)
+        self._copy_to_model()
 
     @contextmanager
     def reference_weights(self) -> Iterator[None]:
@@ -119,6 +123,22 @@ class Optimizer:
             yield
         finally:
             self._load_param_shards(current)
+
+    def _step_with_host_moments(self, learning_rate: float) -> None:
+        """Megatron's own offload needs a GPU, and keeps its state where our checkpoints would not find it."""
+        for chained in self._chained:
+            for group in chained.param_groups:
+                for shard in group["params"]:
+                    moments = chained.optimizer.state[shard]
+                    update_in_pieces(shard, moments, self.updates, self._adam, learning_rate, group["weight_decay"])
+        self._copy_to_model()
+        if self._is_on_gpu:
+            torch.cuda.synchronize()  # a save reads the moments on the host
+
+    def _copy_to_model(self) -> None:
+        for chained in self._chained:
+            compat.copy_main_params_to_model(chained)
+        self.ddp.start_param_sync(force_sync=True)
 
     def _clip_gradients(self, norm: float) -> None:
         if not self.max_norm:

@@ -55,7 +55,7 @@ class Head:
     """Log-probs from an output layer that the TP ranks share.
 
     `ids` are [tokens, n]: each token's target, and then any candidates that the loss asks for. Log-probs have the
-    same shape, but for one more column at the end if the head is `with_entropy`.
+    same shape, but for one more column if the head is `with_untruncated`, and a last one if it is `with_entropy`.
     """
 
     layer: OutputLayer
@@ -64,6 +64,7 @@ class Head:
     chunk_tokens: int
     fused: bool = True
     with_entropy: bool = False
+    with_untruncated: bool = False
 
     @torch.no_grad()
     def logprobs(self, hidden: Tensor, ids: Tensor) -> Tensor:
@@ -97,12 +98,15 @@ class Head:
             logprobs[chunk], logits, logsumexp = self._score(hidden[chunk], ids[chunk])
             slope = self.layer.slope(logits.values)  # before the gradient overwrites them
             gradient = grad_logprobs(chunk, logprobs[chunk])
+            columns = ids.shape[1]
+            further = []
+            if self.with_untruncated:
+                further.append(self._grad_by_untruncated(logits, ids[chunk], gradient[:, columns : columns + 1]))
             if self.with_entropy:
-                by_entropy = self._grad_by_entropy(logits, logsumexp, logprobs[chunk, -1:], gradient[:, -1:])
-                grad_logits = self._grad_logits(logits, logsumexp, ids[chunk], gradient[:, :-1]).add_(by_entropy)
-                del by_entropy
-            else:
-                grad_logits = self._grad_logits(logits, logsumexp, ids[chunk], gradient)
+                further.append(self._grad_by_entropy(logits, logsumexp, logprobs[chunk, -1:], gradient[:, -1:]))
+            grad_logits = self._grad_logits(logits, logsumexp, ids[chunk], gradient[:, :columns])
+            while further:
+                grad_logits += further.pop()
             if slope is not None:
                 grad_logits *= slope
             grad_hidden[chunk] = self.layer.backward(grad_logits, hidden[chunk])
@@ -114,11 +118,12 @@ class Head:
         return self.group.rank() * len(self.layer.weight)
 
     def _chunks(self, hidden: Tensor) -> list[slice]:
-        size = max(1, self.chunk_tokens // ENTROPY_COPIES) if self.with_entropy else self.chunk_tokens
+        copies = (ENTROPY_COPIES if self.with_entropy else 1) + self.with_untruncated
+        size = max(1, self.chunk_tokens // copies)
         return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
     def _empty_logprobs(self, ids: Tensor) -> Tensor:
-        return ids.new_empty(len(ids), ids.shape[1] + self.with_entropy, dtype=torch.float32)
+        return ids.new_empty(len(ids), ids.shape[1] + self.with_untruncated + self.with_entropy, dtype=torch.float32)
 
     def _columns(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Returns a column of this shard for each id, and whether the id is on another rank instead."""
@@ -139,6 +144,9 @@ class Head:
         logits = self._logits(values, min_logit)
         logsumexp = self._logsumexp(logits)
         logprobs = chosen / sampling.temperature - logsumexp[:, None]
+        if self.with_untruncated:
+            untruncated = chosen[:, :1] / sampling.temperature - self._logsumexp(self._logits(values))[:, None]
+            logprobs = torch.cat([logprobs, untruncated], 1)
         if self.with_entropy:
             every = _all_logprobs(logits, logsumexp)
             entropy = all_reduce(-every.exp().mul_(every).sum(1, keepdim=True), self.group)
@@ -151,6 +159,10 @@ class Head:
 
     def _logsumexp(self, logits: Logits) -> Tensor:
         return all_gather(logits.block_logsumexp().logsumexp(1)[None], self.group).logsumexp(0)
+
+    def _grad_by_untruncated(self, logits: Logits, ids: Tensor, grad_logprobs: Tensor) -> Tensor:
+        whole = self._logits(logits.values.clone())  # the gradient may overwrite them
+        return self._grad_logits(whole, self._logsumexp(whole), ids[:, :1], grad_logprobs)
 
     def _grad_by_entropy(self, logits: Logits, logsumexp: Tensor, entropy: Tensor, grad_entropy: Tensor) -> Tensor:
         """The entropy's derivative by a scaled logit is -p (log p + entropy)."""

@@ -1,0 +1,156 @@
+"""Translates the datasets, their environments, and how rows become tokens."""
+
+from pathlib import Path
+from typing import Any
+
+from nemo_rl_lite.config.data import as_one_source
+from nemo_rl_lite.conversion.datasets import ANY_ROWS, AT_A_PATH, HELD_OUT, ON_THE_HUB, NamedDataset
+from nemo_rl_lite.conversion.draft import Draft
+from nemo_rl_lite.conversion.nemo_config import ROLES
+from nemo_rl_lite.data.sources import PROMPT_FILES
+from nemo_rl_lite.data.splits import file_format
+
+PROCESSORS = (None, "math_hf_data_processor", "sft_processor", "preference_preprocessor")
+REWARDS = {"hf_math_verify": "math", "dapo_math_verify": "dapo_math"}
+OUR_NAMES = {"chat_key": "input_key", "prompt_key": "input_key"}
+CONTENTS_ONLY = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+
+type Source = dict[str, Any]
+
+
+def translate(draft: Draft) -> None:
+    given = {role: draft.config.sources(role) for role in ROLES}
+    if not given["train"] and draft.has("data.dataset_name"):
+        draft.refuse("data.dataset_name", "This is NeMo-RL's older form. Name the dataset under data.train.")
+    _let_typed_paths_win(draft, given)
+    files = {name: _prompt_file(draft, name, draft.get(f"data.default.{name}")) for name in PROMPT_FILES}
+    for name, file in files.items():
+        draft.set(f"data.default.{name}", file)
+
+    needs_template = bool(files["system_prompt_file"])
+    for role, sources in given.items():
+        ours: list[Source] = []
+        for source in sources:
+            dataset = _dataset_of(draft, role, source)
+            translated = _source(draft, role, source, dataset) | _own_prompt_files(draft, source, files)
+            ours += [translated | {"subset": subset} for subset in dataset.subsets] or [translated]
+            has_system = translated.get("system_key") or translated.get("system_prompt_file", "none") != "none"
+            needs_template |= dataset.has_messages or bool(has_system)
+        for name, value in (ours[0] if len(ours) == 1 else as_one_source(ours) or {}).items():
+            draft.set(f"data.{role}.{name}", value)
+    draft.set("data.validate_on_both", True)
+    _translate_tokens(draft, needs_template)
+    if draft.config.samples:
+        _translate_environment(draft, [*given["train"], *given["validation"]])
+
+
+def _let_typed_paths_win(draft: Draft, given: dict[str, list[Source]]) -> None:
+    """NeMo-RL would ignore a path beside a dataset's name. Whoever types one means it to take that dataset's place."""
+    is_typed = draft.config.is_typed
+    for role in ROLES:
+        if not is_typed(f"data.{role}.data_path") or is_typed(f"data.{role}.dataset_name") or len(given[role]) != 1:
+            continue
+        [source] = given[role]
+        name = source.get("dataset_name")
+        if name not in ON_THE_HUB:
+            continue
+        if HELD_OUT not in ON_THE_HUB[name].options and not is_typed(f"data.{role}.{HELD_OUT}"):
+            source.pop(HELD_OUT, None)
+        for key in ("dataset_name", "split", "output_key", "repeat", "max_samples"):
+            if not is_typed(f"data.{role}.{key}"):
+                source.pop(key, None)
+        draft.remarks.append(f"data.{role}.data_path takes the place of {name}.")
+        if role == "train" and not is_typed("data.validation.data_path"):
+            given["validation"] = [other for other in given["validation"] if other.get("dataset_name") != name]
+
+
+def _dataset_of(draft: Draft, role: str, source: Source) -> NamedDataset:
+    name = source.get("dataset_name")
+    known = ON_THE_HUB | AT_A_PATH
+    if name is not None and str(name) not in known:
+        why = f"Give its files or its Hub id as data_path, or name one of {', '.join(known)}."
+        draft.refuse(f"data.{role}.dataset_name", f"There is no such dataset here. {why}", name)
+    return known.get(str(name), ANY_ROWS)
+
+
+def _source(draft: Draft, role: str, given: Source, dataset: NamedDataset) -> Source:
+    lacking = {
+        "processor": (given.get("processor") not in PROCESSORS, "Rows are read by their columns, not by a processor."),
+        "max_samples": (given.get("max_samples"), "No random part of a dataset is taken. Save that part as a file."),
+        "tool_key": (given.get("tool_key") not in (None, "tools"), "Tools are read from the column tools."),
+    }
+    for name, (is_asked_for, why) in lacking.items():
+        if is_asked_for:
+            draft.refuse(f"data.{role}.{name}", why, given[name])
+    if dataset is ON_THE_HUB["gsm8k"] and given.get("extract_answer", True) and not draft.config.samples:
+        draft.refuse(f"data.{role}.extract_answer", "SFT trains GSM8K's whole solutions, as with false.", True)
+
+    source = dict(dataset.source)
+    for name, value in given.items():
+        if value is not None and name in dataset.options:
+            source[OUR_NAMES.get(name, name)] = value
+        elif value is not None and name in ANY_ROWS.options:
+            draft.not_needed.append(f"data.{role}.{name}")
+    if role == "validation":
+        source.pop(HELD_OUT, None)
+    path = Path(str(source.get("data_path")))
+    if file_format(path):  # a file has no splits
+        source = {name: value for name, value in source.items() if name not in ("split", "subset")}
+    elif dataset in AT_A_PATH.values() and not path.exists():
+        source.setdefault("split", "train")
+    return source
+
+
+def _own_prompt_files(draft: Draft, source: Source, defaults: dict[str, str | None]) -> Source:
+    files = {name: _prompt_file(draft, name, source.get(name)) for name in PROMPT_FILES}
+    return {name: file or "none" for name, file in files.items() if file != defaults[name]}
+
+
+def _prompt_file(draft: Draft, name: str, path: Any) -> str | None:
+    """NeMo-RL's paths start at the root of its checkout, which is above the config."""
+    if not path or (name == "system_prompt_file" and not draft.config.samples):  # only RL's processor reads that
+        return None
+    if Path(str(path)).is_file():
+        return str(path)
+    candidates = (folder / str(path) for folder in draft.config.file.resolve().parents)
+    return str(next((file for file in candidates if file.is_file()), path))
+
+
+def _translate_tokens(draft: Draft, needs_template: bool) -> None:
+    key = "policy.tokenizer.chat_template"
+    is_raw = draft.has(key) and draft.get(key) is None
+    if is_raw:
+        draft.set(key, CONTENTS_ONLY if needs_template else "none")
+    elif str(draft.get(key)).lower() != "default":
+        draft.set(key, draft.get(key))
+    limit = draft.number("data.max_input_seq_length")
+    if limit != draft.settings.get("policy.max_total_sequence_length"):
+        draft.set("data.max_input_seq_length", limit)
+
+    if draft.config.samples:
+        draft.set("data.add_bos", False if is_raw else None)
+        draft.not_needed += filter(draft.has, ("data.add_bos", "data.add_eos", "data.add_generation_prompt"))
+        return
+    is_sft = draft.algorithm == "sft"  # for pairs, NeMo-RL reads none of these keys
+    draft.set("data.add_bos", draft.get("data.add_bos", True) if is_sft else True)
+    draft.set("data.add_eos", draft.get("data.add_eos", True) if is_sft else True)
+    draft.set("data.add_generation_prompt", draft.get("data.add_generation_prompt", False) if is_sft else False)
+    draft.set("data.only_unmask_final", draft.get("sft.only_unmask_final") if is_sft else True)
+    draft.set("data.train_trailing_newlines", True)
+
+
+def _translate_environment(draft: Draft, sources: list[Source]) -> None:
+    rewards = set()
+    for name in dict.fromkeys(str(source.get("env_name") or "math") for source in sources or [{}]):
+        grader = f"env.{name}.math_verify_impl"
+        if name == "reward_model":
+            rewards.add(name)
+        elif name not in ("math", "dapo"):
+            draft.refuse("data.default.env_name", "There is no such environment here. Write it as a class.", name)
+        elif draft.get(grader, "hf_math_verify") in REWARDS:
+            rewards.add(REWARDS[draft.get(grader, "hf_math_verify")])
+        else:
+            draft.refuse(grader, f"The graders here are {' and '.join(REWARDS)}.")
+    if len(rewards) > 1:
+        draft.refuse("data.train.env_name", "All sources share their rewards here.", sorted(rewards))
+    draft.set("env.rewards", sorted(rewards - {"reward_model"}))
