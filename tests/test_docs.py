@@ -60,9 +60,10 @@ def missing_source_paths(text):
     return missing
 
 
-def test_the_settings_reference_is_current():
-    generator = runpy.run_path(str(ROOT / "docs/make_settings.py"))
-    assert read(generator["FILE"]) == generator["page"](), "Run docs/make_settings.py."
+@pytest.mark.parametrize("script", ["docs/make_settings.py", "docs/make_nemo_rl_keys.py"])
+def test_a_generated_page_is_current(script):
+    generator = runpy.run_path(str(ROOT / script))
+    assert read(generator["FILE"]) == generator["page"](), f"Run {script}."
 
 
 @for_each_page

@@ -113,3 +113,7 @@ class DataConfig(Section):
     """Open a cache that is already built, without reading the sources. Changes to them go unseen."""
     pad_to_max_length: bool = False
     """Pad every training microbatch to one length: the token budget, or the longest allowed row if that is more."""
+
+    def row_limit(self, max_length: int) -> int:
+        """Returns the most tokens in a row, in a run whose sequences have at most `max_length`."""
+        return min(max_length, self.max_input_seq_length or max_length)

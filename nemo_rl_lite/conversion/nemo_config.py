@@ -40,6 +40,8 @@ class NemoConfig:
         self.file = file
         self.typed = typed
         config = read_config(file)
+        self.written = dict(_resolved(config))
+        """The file's own values, before anything was typed."""
         for key, value in typed.items():
             try:
                 OmegaConf.update(config, key, value, force_add=True)

@@ -47,7 +47,10 @@ def _translate_names(draft: Draft) -> None:
         draft.remarks.append(f"policy.model_name is a placeholder, and becomes {DEEPSEEK}, which loads as it is.")
     for model in ("policy", "env.reward_model"):
         key = f"{model}.tokenizer.name"
-        if draft.get(key) != draft.get(f"{model}.model_name"):
+        own_names = [draft.get(f"{model}.model_name")]
+        if not draft.config.is_typed(key):  # the file's tokenizer goes with the file's model
+            own_names.append(draft.config.written.get(f"{model}.model_name"))
+        if draft.get(key) not in own_names:
             draft.set(key, draft.get(key))
 
 
@@ -72,8 +75,8 @@ def _move_to_megatron(draft: Draft, ep: int) -> None:
         draft.set(getattr(MEGATRON_BACKEND, name), draft.settings.pop(getattr(DTENSOR_BACKEND, name), None))
     draft.set(f"{MEGATRON}.expert_model_parallel_size", ep)
     draft.set("policy.optimizer.optimizer_cpu_offload", draft.settings.pop(f"{DTENSOR}.cpu_offload", None))
-    if ep > 1:
-        draft.set(MEGATRON_BACKEND.sp, True)  # experts need it under TP
+    if ep > 1 and draft.number(DTENSOR_BACKEND.tp, 1) > 1:
+        draft.set(MEGATRON_BACKEND.sp, True)  # experts need it
     draft.remarks.append("The run takes the Megatron backend in the same layout, as only that reads quantised weights.")
 
 

@@ -102,6 +102,7 @@ class _Loader:
         self.cache = Cache(plan.settings.data)
         self.tokenizer = load_tokenizer(self.settings.policy.tokenizer, plan.model_name, self.cache, tools)
         self.cuts_rows = self.settings.data.overlong_rows == "cut"
+        self.row_limit = self.settings.data.row_limit(plan.max_length)
         self.framing = Framing.of(self.settings.data)
         self.rewards_take_answer = rewards_take_answer
         self.reports: dict[Role, list[SourceReport]] = {"train": [], "validation": []}
@@ -109,7 +110,7 @@ class _Loader:
     @cached_property
     def encoder(self) -> Encoder:
         data = self.settings.data
-        return Encoder(self.tokenizer, self.plan.max_row_length, data.rows_hold_markers, data.leave_out, self.framing)
+        return Encoder(self.tokenizer, self.row_limit, data.rows_hold_markers, data.leave_out, self.framing)
 
     def warnings(self) -> list[str]:
         reports = self.reports["train"] + self.reports["validation"]
@@ -133,7 +134,7 @@ class _Loader:
             from nemo_rl_lite.data.megatron_corpus import CorpusPart
 
             weights = self.settings.data.train.weights if role == "train" else None
-            parts = [CorpusPart(sources, weights, self.plan.max_row_length, self.settings.seed, self.cache)]
+            parts = [CorpusPart(sources, weights, self.row_limit, self.settings.seed, self.cache)]
             parts[0].names = _names_of(sources)
         else:
             parts = [self._tokenised(source) for source in sources]
@@ -156,7 +157,7 @@ class _Loader:
         data = self.settings.data
         on_hub = source.kind == "hub"
         split = source.split or source.role
-        options = (self.settings.row_format, self.plan.max_row_length, self.cuts_rows)
+        options = (self.settings.row_format, self.row_limit, self.cuts_rows)
         legacy_recipe = format_1.recipe_of(source, self.tokenizer.identity_in_format_1, options)
         prompt_texts = (source.prompt, source.system_prompt)
         leave_out = sorted(source.leave_out)
@@ -177,7 +178,7 @@ class _Loader:
         if is_reframed:
             recipe += (astuple(self.framing), source.system_key)
         length_key = "policy.max_total_sequence_length"
-        if self.plan.max_row_length < self.plan.max_length:
+        if self.row_limit < self.plan.max_length:
             length_key = "data.max_input_seq_length"
             recipe += (length_key,)  # the entry's remarks name it
         location = (source.path if on_hub else source.local, source.subset, split)

@@ -156,6 +156,12 @@ INTEGRATION_CHECKS = (
         needs="nothing",
         kind="resume",
     ),
+    Check(
+        "Moments in host memory, save and resume",
+        "policy.optimizer.optimizer_cpu_offload=false",
+        settings={"policy.optimizer.optimizer_cpu_offload": True},
+        kind="resume",
+    ),
     Check("A worker on Ray", "", needs="nothing", kind="ray"),
 )
 """These run as training would."""

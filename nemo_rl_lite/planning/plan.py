@@ -101,11 +101,6 @@ class Plan:
         return self.settings.at(self.settings.policy.backend.recompute)
 
     @property
-    def max_row_length(self) -> int:
-        """The limit on a row of the data, which in RL is a prompt."""
-        return min(self.max_length, self.settings.data.max_input_seq_length or self.max_length)
-
-    @property
     def offloads_moments(self) -> bool:
         """Whether Megatron's optimizer keeps its moments off the device."""
         return self.trains and self.device == "cuda" and self.settings.policy.optimizer.optimizer_cpu_offload

@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from nemo_rl_lite.rewards import exact_match_reward, format_reward, math_reward
+from nemo_rl_lite.rewards import dapo_math_reward, exact_match_reward, format_reward, math_reward
 
 # A value as a dataset holds it, the same value as a model may write it, and wrong values that share its fragments.
 VALUES = [
@@ -161,3 +161,19 @@ def test_reasoning_that_is_cut_off_has_given_no_answer():
 )
 def test_exact_match_compares_answers_of_any_type_by_meaning(reply, answer, wanted):
     assert exact_match_reward([reply], [answer]) == [wanted]
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "score"),
+    [
+        ("Answer: 3\nNo.\nanswer : $1,234$ dollars.", "1234", 1),
+        (r"Answer: x = \boxed{\frac12}", r"\frac{1}{2}", 1),
+        (r"Answer: 90^\circ", 90, 1),
+        ("Answer: 0.5", r"\frac{1}{2}", 0),
+        (r"\boxed{7}", "7", 0),
+        ("Answer: 7\n" + "and so on " * 30, "7", 0),
+        ("Answer: 7", "", None),
+    ],
+)
+def test_dapos_grader_compares_the_spelling_of_a_last_line(completion, answer, score):
+    assert dapo_math_reward([completion], [answer]) == [score]

@@ -176,7 +176,8 @@ def _microbatch(plan, model, rope, launches):
         for ids_per_token in (1, 3):  # the target alone, and with candidates
             ids = to_device(batch.targets[:, None].repeat(ids_per_token, 1), "cuda")
             head.logprobs_and_gradient(trained, ids, lambda _, logprobs: logprobs)
-        replace(head, with_entropy=True).logprobs_and_gradient(trained, ids, lambda _, logprobs: logprobs)
+        with_more = replace(head, with_entropy=True, with_untruncated=True)
+        with_more.logprobs_and_gradient(trained, ids, lambda _, logprobs: logprobs)
         head.top_logprobs(trained, 3)
         score_weight = weight[:1]
         score_weight.main_grad = weight.main_grad[:1]

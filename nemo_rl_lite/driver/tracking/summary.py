@@ -229,7 +229,7 @@ def _describe_data(plan: Plan, facts: dict[str, Any]) -> str:
         counts += f", {validation_rows:,} to validate"
     dropped = facts["dropped_rows"] + facts["dropped_validation_rows"]
     lines = [
-        f"{counts}; {dropped:,} dropped (limit {plan.max_row_length:,} tokens)",
+        f"{counts}; {dropped:,} dropped (limit {plan.settings.data.row_limit(plan.max_length):,} tokens)",
         *_source_lines(facts["sources"], plan),
         *facts["tokenizer_notes"],
     ]
