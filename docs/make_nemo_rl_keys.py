@@ -9,8 +9,8 @@ FIRST_HEADING = "### Keys that carry over\n"
 HEADINGS = {
     Fate.TRANSLATED: "### Keys that are translated\n\n| Keys | What becomes of them |",
     Fate.NOT_NEEDED: "### Keys that are not needed\n\n| Keys | Why not |",
-    Fate.REFUSED: "### Keys that are refused\n\nEach is accepted as `null`, or with a value that turns its feature off.\n\n"
-    "| Keys | Why |",
+    Fate.REFUSED: "### Keys that are refused\n\n"
+    "Each is accepted as `null`, or with a value that turns its feature off.\n\n| Keys | Why |",
 }
 
 
