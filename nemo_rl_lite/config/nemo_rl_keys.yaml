@@ -19,7 +19,7 @@ carries over:
       - dpo.{preference_average_log_probs,sft_average_log_probs}
       - distillation.topk_logits_k
       - loss_fn.{reference_policy_kl_penalty,reference_policy_kl_type,kl_input_clamp_value,kl_output_clamp_value}
-      - loss_fn.{ratio_clip_min,ratio_clip_max,ratio_clip_c,use_cispo,token_level_loss}
+      - loss_fn.{ratio_clip_min,ratio_clip_max,ratio_clip_c,use_cispo}
       - loss_fn.{sequence_level_importance_ratios,kl_type,mixed_kl_weight,zero_outside_topk}
       - policy.{precision,train_global_batch_size,router_replay.enabled}
       - policy.tokenizer.chat_template_kwargs.*
@@ -57,6 +57,9 @@ translated:
     note: "`loss_fn.kl_importance_ratio` becomes `sampler` if it is true, and else `current`. With top-k or top-p, `loss_fn.untruncated_kl` is set."
   - keys: [loss_fn.use_importance_sampling_correction, "loss_fn.truncated_importance_sampling_{ratio,ratio_min,type}"]
     note: The correction is off unless it is asked for, and without a type its weights have no bound.
+  - keys: ["loss_fn.{token_level_loss,normalization}"]
+    to: loss_fn.token_level_loss
+    note: "`global_token_mean` is the token-level loss, and `sequence_mean` is not. Other normalisations are refused."
   - keys: ["loss_fn.{force_on_policy_ratio,disable_ppo_ratio}"]
     note: With one update in a step the ratio is exactly 1 here. With more, they are refused.
   - keys: ["async_rl.sampler.{name,max_lookahead_versions,max_staleness_versions}"]
@@ -66,9 +69,9 @@ translated:
     note: The placeholder in the DeepSeek recipes becomes `deepseek-ai/DeepSeek-V3`. A tokenizer of the model's own name follows the model.
   - keys: [policy.tokenizer.chat_template]
     note: "`default` is the tokenizer's template, and `null` is raw text with no BOS token added."
-  - keys: [policy.max_total_sequence_length, policy.generation.vllm_cfg.max_model_len]
+  - keys: [policy.max_total_sequence_length, "policy.generation.{vllm_cfg,mcore_generation_config,trtllm_cfg}.max_model_len"]
     to: policy.max_total_sequence_length
-    note: The lesser of the two counts.
+    note: The least counts.
   - keys: [policy.make_sequence_length_divisible_by]
     note: A value that is too small for the layout is raised, with a remark that shows the rule.
   - keys: [policy.sequence_packing.train_mb_tokens]
@@ -76,15 +79,18 @@ translated:
   - keys: ["policy.{megatron_cfg,dtensor_cfg}.enabled"]
     to: policy.dtensor_cfg.enabled
     note: They choose the backend, and with it the optimizer's keys that count.
+  - keys: ["{policy,teacher,env.reward_model}.automodel_cfg.*"]
+    to: policy.dtensor_cfg.enabled
+    note: It is read as `dtensor_cfg`, whose newer name it is.
   - keys: [policy.dequantize_base_checkpoint]
     to: policy.dtensor_cfg.enabled
     note: The run takes Megatron in the same layout, since only that backend reads quantised weights.
-  - keys: [policy.dtensor_cfg.expert_parallel_size]
+  - keys: ["policy.dtensor_cfg.{expert,pipeline}_parallel_size"]
     to: policy.megatron_cfg.expert_model_parallel_size
-    note: The DTensor backend shards experts like all other weights, which is slower. A remark says so.
-  - keys: [policy.megatron_cfg.fp8_cfg.fp8]
+    note: The DTensor backend has FSDP in place of EP and PP, which may be slower. A remark says so.
+  - keys: [policy.megatron_cfg.fp8_cfg.fp8, policy.megatron_cfg.first_last_layers_bf16]
     to: policy.megatron_cfg.fp8_cfg.fp8_recipe
-    note: The format follows the recipe. It is `e4m3` with `blockwise` and `mxfp8`, and else `hybrid`. Another is refused.
+    note: The format follows the recipe. It is `e4m3` with `blockwise` and `mxfp8`, and else `hybrid`. Another is refused, and so are layers that stay in bfloat16.
   - keys: [policy.max_grad_norm, policy.megatron_cfg.optimizer.clip_grad]
     to: policy.max_grad_norm
     note: Megatron reads `clip_grad`, and DTensor `max_grad_norm`.
@@ -102,13 +108,15 @@ translated:
     to: policy.optimizer.weight_decay
     note: They win over the optimizer's weight decay, and must be equal.
   - keys:
-      - policy.megatron_cfg.peft.{enabled,dim,alpha,lora_A_init_method,exclude_modules}
+      - policy.megatron_cfg.peft.{enabled,dim,alpha,lora_A_init_method,exclude_modules,share_expert_adapters}
       - policy.dtensor_cfg.lora_cfg.{enabled,dim,alpha,lora_A_init,exclude_modules,match_all_linear}
     to: policy.lora.enabled
-    note: They become `policy.lora`, which gives the output head no adapter. Only Nemotron-H's `out_proj` can be excluded.
+    note: They become `policy.lora`, which gives the output head no adapter and each expert its own. Only Nemotron-H's `out_proj` can be excluded.
   - keys: [policy.megatron_cfg.freeze_moe_router]
     note: Without EP it becomes `if_any`, since the model may have no experts.
-  - keys: ["policy.megatron_cfg.{moe_router_load_balancing_type,moe_aux_loss_coeff,moe_router_bias_update_rate}"]
+  - keys:
+      - policy.megatron_cfg.{moe_router_load_balancing_type,moe_router_bias_update_rate}
+      - policy.megatron_cfg.{,model_overrides.}moe_aux_loss_coeff
     to: policy.megatron_cfg.moe_aux_loss_coeff
     note: If the model has experts, a balancing loss needs its coefficient, and an update of the routers' biases is refused.
   - keys: ["policy.megatron_cfg.mtp_{num_layers,loss_scaling_factor,detach_heads}"]
@@ -136,12 +144,15 @@ translated:
       - SOURCE.{input_key,output_key,chat_key,prompt_key,chosen_key,rejected_key,system_key,tool_key}
     to: data.train.input_key
     note: They count for the datasets that read them. Held-out rows join the validation rows. `max_samples` is refused.
+  - keys: [data.val_data_paths.*]
+    to: data.validation.data_path
+    note: These files take the place of `data.validation`.
   - keys: ["SOURCE.{prompt_file,system_prompt_file}"]
     to: data.default.prompt_file
     note: A relative path is looked for in the working folder, and then in the folders above the config.
   - keys: ["data.{max_input_seq_length,add_bos,add_eos,add_generation_prompt}", sft.only_unmask_final]
     note: They become the settings under `data` that give NeMo-RL's tokens and loss mask.
-  - keys: [SOURCE.env_name, "env.{math,dapo}.math_verify_impl"]
+  - keys: [SOURCE.env_name, "env.{math,math_default,dapo}.math_verify_impl"]
     to: env.rewards
     note: "`math` becomes the reward `math` or `dapo_math`, and `reward_model` becomes `env.reward_model`. Others are refused."
   - keys: [checkpointing.checkpoint_dir]
@@ -154,7 +165,7 @@ not needed:
   - keys:
       - policy.{train_micro_batch_size,logprob_batch_size,generation_batch_size,logprob_chunk_size}
       - policy.{dynamic_batching,sequence_packing}.{enabled,logprob_mb_tokens,sequence_length_round}
-      - policy.sequence_packing.{algorithm,microbatch_order,fuse_loss}
+      - policy.sequence_packing.{algorithm,microbatch_order,fuse_loss,pair_grouping_key,max_sequences_per_bin}
       - policy.dynamic_batching.train_mb_tokens
       - "{sft,dpo,rm}.val_micro_batch_size"
       - data.num_workers
@@ -167,7 +178,9 @@ not needed:
       - policy.{refit_buffer_size_gb,offload_optimizer_for_logprob,draft.*,tokenizer.use_fastokens}
       - grpo.async_grpo.{max_generation_failures,recompute_kv_cache_after_weight_updates}
       - grpo.skip_reference_policy_logprobs_calculation
-      - "{async_rl,data_plane}.*"
+      - policy.{offload_policy_before_refit,offload_optimizer_for_refit}
+      - policy.generation.{lora_refit_mode,top_logprobs,model_name,disaggregation.*}
+      - "{async_rl,data_plane,rollout_recovery,rollout_checkpointing}.*"
     note: They tune an inference engine, speculative decoding, or the transport of weights and samples.
   - keys:
       - policy.megatron_cfg.{apply_rope_fusion,bias_activation_fusion,gradient_accumulation_fusion,attention_backend}
@@ -181,6 +194,15 @@ not needed:
       - policy.megatron_cfg.{moe_shared_expert_overlap,moe_per_layer_logging,moe_router_enable_expert_bias}
       - policy.megatron_cfg.{use_fused_weighted_squared_relu,use_gloo_process_groups,mtp_use_repeated_layer}
       - policy.megatron_cfg.{converter_type,force_reconvert_from_hf,env_vars.*,checkpoint.*,fp8_cfg.fp8_param}
+      - policy.megatron_cfg.{manual_gc,manual_gc_interval,clear_memory_caches_before_refit,flash_attention_version}
+      - policy.megatron_cfg.{reuse_logits_storage,fp32_lm_head,distributed_timeout_minutes,train_iters}
+      - policy.megatron_cfg.{moe_hybridep_prepad_packed_inputs,hybridep_use_mnnvl,hybridep_num_ranks_per_nvlink_domain}
+      - policy.megatron_cfg.{moe_pad_experts_for_cuda_graph_inference,zero_train_gen_mismatch}
+      - policy.megatron_cfg.inference_{moe_token_dispatcher_type,grouped_gemm_backend,cuda_graph_scope}
+      - policy.megatron_cfg.{batch_invariant_mode,batch_invariant_backend,batch_invariant_collective}
+      - policy.megatron_cfg.{num_layers_at_start_in_bf16,num_layers_at_end_in_bf16}
+      - policy.megatron_cfg.fp8_cfg.force_clear_fp8_caches
+      - policy.megatron_cfg.optimizer.{exp_avg_dtype,exp_avg_sq_dtype,store_param_remainders}
       - policy.megatron_cfg.distributed_data_parallel_config.{grad_reduce_in_fp32,average_in_collective}
       - policy.megatron_cfg.distributed_data_parallel_config.{use_custom_fsdp,data_parallel_sharding_strategy}
       - policy.megatron_cfg.optimizer.{bf16,params_dtype,use_distributed_optimizer,use_precision_aware_optimizer}
@@ -188,6 +210,8 @@ not needed:
       - policy.megatron_cfg.peft.{a2a_experimental,lora_dtype,dropout_position}
       - policy.dtensor_cfg.{_v2,custom_parallel_plan,dp_replicate_size,clear_cache_every_n_steps,defer_fsdp_grad_sync}
       - policy.dtensor_cfg.{env_vars.*,moe_parallelizer.*,lora_cfg.use_triton,lora_cfg.dropout_position}
+      - policy.dtensor_cfg.{checkpoint.*,pipeline.*,deterministic,fsdp_output_dtype}
+      - loss_fn.enable_torch_compile
       - policy.dtensor_cfg.automodel_kwargs.{force_hf,use_liger_kernel,attn_implementation,backend.*}
       - policy.optimizer.kwargs.{foreach,fused,master_weights,store_param_remainders,exp_avg_dtype,exp_avg_sq_dtype}
       - policy.{activation_checkpointing_enabled,disable_modelopt_layer_spec}
@@ -196,17 +220,23 @@ not needed:
       - policy.{megatron_cfg,dtensor_cfg.automodel_kwargs}.freeze_config.*
       - policy.quant_{batch_size,calib_data,calib_size,sequence_length}
       - policy.reward_model_cfg.enabled
-      - grpo.{stop_at_validation_threshold,calculate_advantages_on_gpu}
+      - grpo.{stop_at_validation_threshold,calculate_advantages_on_gpu,policy_failure_kinds}
+      - grpo.{deduplicate_multimodal_data,debug_payload_metrics}
+      - grpo.adv_estimator.{proximal_teacher_alpha,subtract_global_baseline,reward_weights}
+      - loss_fn.truncated_importance_sampling_adaptive_{target_entropy,k_step,k_max,outer_bound}
       - reward_penalties.token_ids.*
       - data.{prompt_file,add_system_prompt,custom_dataloader,num_prompts_per_dataloader}
-      - SOURCE.{seed,download_dir,use_preserving_dataset}
+      - SOURCE.{seed,download_dir,cache_dir,legacy_validation_split,use_preserving_dataset}
     note: They have no effect on a text model or on their own, or only say how the data is loaded.
   - keys:
-      - env.{math,dapo}.num_workers
+      - env.{math,math_default,dapo}.{num_workers,stop_strings}
       - env.reward_model.{batch_size,max_model_len,max_grad_norm,resources.*}
       - cluster.{master_port_range_low,master_port_range_high,segment_size}
       - checkpointing.{model_save_format,save_consolidated,save_optimizer,ft_save_period,ft_keep_latest_k}
-      - logger.{log_dir,monitor_gpus,num_val_samples_to_print,swanlab_enabled}
+      - checkpointing.{load_replay_buffer,save_data_plane,is_async,model_cache_dir,model_repo_id}
+      - policy.megatron_cfg.scheduler.{override,use_checkpoint}_opt_param_scheduler
+      - "{telemetry.*,loss_fn.metrics_level,env.should_log_nemo_gym_responses}"
+      - logger.{log_dir,monitor_gpus,num_val_samples_to_print,swanlab_enabled,extra_backends}
       - logger.{wandb,mlflow,swanlab,tensorboard,gpu_monitoring}.*
     note: Workers are placed for you, and checkpoints and logs have [our own form](outputs.md).
 
@@ -219,7 +249,7 @@ refused:
   - keys: [teachers, on_policy_distillation.enabled]
     unless: [false]
     note: Distillation is on-policy, from one teacher with the student's vocabulary.
-  - keys: [policy.is_vlm, policy.tokenizer.video.*, policy.tokenizer.audio.*]
+  - keys: [policy.is_vlm, policy.tokenizer.use_processor, policy.tokenizer.video.*, policy.tokenizer.audio.*]
     unless: [false]
     note: Only text is trained.
   - keys: ["policy.{,generation.}quant_cfg", policy.generation.real_quant, policy.megatron_cfg.fp4_cfg.enabled]
@@ -236,7 +266,10 @@ refused:
       - policy.{megatron_cfg,dtensor_cfg.automodel_kwargs}.freeze_config.freeze_language_model
     unless: [false]
     note: The model is trained whole, and as its `config.json` describes it.
-  - keys: ["{policy,checkpointing}.pretrained_checkpoint.*", env.reward_model.checkpoint_path]
+  - keys:
+      - "{policy,checkpointing}.pretrained_checkpoint.*"
+      - policy.{megatron_cfg.peft,dtensor_cfg.lora_cfg}.restore_from
+      - env.reward_model.checkpoint_path
     note: A model must be in Hugging Face's format. Convert it in NeMo-RL first.
   - keys: [policy.megatron_cfg.optimizer.optimizer, policy.megatron_cfg.optimizer.fp16]
     unless: [adam, false]
@@ -250,15 +283,20 @@ refused:
   - keys: ["policy.generation.{bad_words,ignore_eos}", policy.generation.vllm_kwargs.quantization]
     unless: [[], false]
     note: The sampler bans no token, stops at EOS, and uses the trainer's weights.
-  - keys: [policy.generation.vllm_cfg.logprobs_mode]
+  - keys: ["policy.generation.{vllm_cfg,mcore_generation_config}.logprobs_mode"]
     unless: [processed_logprobs]
     note: The sampler's log-probs are those that it samples from.
   - keys: [policy.reward_model_cfg.reward_model_type]
     unless: [bradley_terry]
     note: A reward model is trained with Bradley and Terry's loss.
-  - keys: ["loss_fn.{use_kl_in_reward,positive_example_nll_weight}"]
+  - keys: ["loss_fn.{use_kl_in_reward,positive_example_nll_weight,score_centering,seq_logprob_error_in_loss}"]
     unless: [false]
-    note: The KL is a term of the loss, and there is no likelihood term.
+    note: The KL is a term of the loss, which has no other terms or corrections.
+  - keys: [grpo.masked_reward_policy]
+    unless: [include]
+    note: Every sample that has a score counts in its group's baseline.
+  - keys: ["policy.{,generation.}worker_extension_cls_fqn", policy.tokenizer.tokenizer_kwargs.*]
+    note: Workers and tokenizers take no classes or arguments of your own.
   - keys:
       - grpo.{seq_logprob_error_threshold,invalid_tool_call_advantage,malformed_thinking_advantage}
       - reward_penalties.penalize_{duplicated_reasoning,empty_final_answer,malformed_think_tag,unwanted_tokens}
@@ -266,13 +304,13 @@ refused:
     note: No sample is masked or penalised for its form or its log-probs. A reward of your own can judge its form.
   - keys: [grpo.stop_at_validation_metric]
     note: A run does not stop early.
-  - keys: [data.use_multiple_dataloader]
-    unless: [false]
+  - keys: [data.use_multiple_dataloader, data.backend]
+    unless: [false, hf]
     note: There is one loader. `data.train.weights` blends its sources.
   - keys: [SOURCE.system_prompt]
     note: Put the text into a file, and name that in `system_prompt_file`.
   - keys: ["env.{math_multi_reward,code,code_jaccard,nemo_gym,sliding_puzzle_game}.*"]
     note: There is no such environment here. Write it as a class.
-  - keys: ["env.{math,dapo}.verifier_type"]
+  - keys: ["env.{math,math_default,dapo}.verifier_type"]
     unless: [math]
     note: There is no grader for multiple choice. Write it as a reward.

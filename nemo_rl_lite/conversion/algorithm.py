@@ -11,6 +11,7 @@ def translate(draft: Draft) -> None:
     if draft.algorithm != "grpo":
         return
     _translate_advantages(draft)
+    _translate_normalization(draft)
     _translate_ratio(draft)
     _translate_correction(draft)
     _translate_lag(draft)
@@ -37,6 +38,15 @@ def _translate_advantages(draft: Draft) -> None:
         draft.set("grpo.whiten_advantages", True)
     else:
         draft.refuse(f"{ESTIMATOR}.minus_baseline", "A group's mean reward is always taken off.")
+
+
+def _translate_normalization(draft: Draft) -> None:
+    draft.set("loss_fn.token_level_loss", draft.get("loss_fn.token_level_loss"))
+    normalization = draft.get("loss_fn.normalization")
+    if normalization in ("global_token_mean", "sequence_mean"):
+        draft.set("loss_fn.token_level_loss", normalization == "global_token_mean")
+    elif normalization:
+        draft.refuse("loss_fn.normalization", "The loss is a mean over all tokens, or over samples.")
 
 
 def _translate_ratio(draft: Draft) -> None:

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from nemo_rl_lite.config.aliases import OTHER_KEY
+from nemo_rl_lite.config.aliases import OTHER_KEY, is_given
 from nemo_rl_lite.config.compose import Composer, key_and_value
 from nemo_rl_lite.config.nemo_rl_keys import ALGORITHM_SECTIONS, entry_of
 from nemo_rl_lite.config.recipe_text import HEADER, escaped
@@ -59,7 +59,12 @@ class RecipeFileComposer(Composer):
             self.folders.append(file.absolute().parent.parent)
 
     def settings(self, point: Sequence[str], resolve: bool = True) -> dict[str, Any]:
-        return self.with_recipe(read_alone(self.file), self.file.stem, point, resolve)
+        recipe = read_alone(self.file)
+        for key in _keys_of_groups(self, point):
+            if is_given(recipe, key):
+                *sections, name = key.split(".")
+                del reduce(getitem, sections, recipe)[name]
+        return self.with_recipe(recipe, self.file.stem, point, resolve)
 
 
 class NemoComposer(Composer):
@@ -92,13 +97,14 @@ class NemoComposer(Composer):
 
     def _converted(self, point: Sequence[str]) -> tuple[Draft, dict[str, Any]]:
         typed = {override: key_and_value(override) for override in point}
-        groups = {key: value for override, (key, value) in typed.items() if not override.startswith("++")}
+        groups = _groups_in(point)
         if "algorithm" in groups:
             raise UserError(f"{self.file} says which algorithm it is for. Leave out algorithm={groups['algorithm']}.")
         ours = [override for override, (key, _) in typed.items() if key in groups or is_only_ours(key)]
         theirs = dict(pair for override, pair in typed.items() if override not in ours)
         draft = convert(NemoConfig(self.file, theirs))
-        self._make_way_for_groups(draft, groups)
+        also_typed = {key: value for key, value in draft.settings.items() if key in theirs}
+        draft.settings = _without(draft.settings, _keys_of_groups(self, point)) | also_typed
 
         typed_as_ours = [typed[override][0] for override in ours]
         typed_as_ours += [OTHER_KEY[key] for key in typed_as_ours if key in OTHER_KEY]
@@ -110,7 +116,7 @@ class NemoComposer(Composer):
             dropped = [key for key in draft.settings if any(is_under(key, setting) for setting in idle)]
             if not dropped:
                 break
-            draft.settings = {key: value for key, value in draft.settings.items() if key not in dropped}
+            draft.settings = _without(draft.settings, dropped)
             without_effect += dropped
         given["policy"][DIVISOR.removeprefix("policy.")] = _divisor(draft, settings, given)
         for remark in remarks_on(draft, without_effect):
@@ -119,14 +125,24 @@ class NemoComposer(Composer):
             self._said.add(remark)
         return draft, given
 
-    def _make_way_for_groups(self, draft: Draft, groups: dict[str, str]) -> None:
-        """A recipe wins over a config group, and here the group that was typed should."""
-        for group, choice in groups.items():
-            content = yaml.safe_load(self.files(group)[choice].read_bytes()) or {}
-            keys = ["data.train", "data.validation"] if group == "data" else [key for key, _ in leaves_of(content)]
-            for key in list(draft.settings):
-                if any(is_under(key, replaced) for replaced in keys) and not draft.config.is_typed(key):
-                    del draft.settings[key]
+
+def _groups_in(point: Sequence[str]) -> dict[str, str]:
+    return dict(key_and_value(override) for override in point if not override.startswith("++"))
+
+
+def _keys_of_groups(composer: Composer, point: Sequence[str]) -> list[str]:
+    """Returns what the typed config groups set. A recipe would win over them, so these keys are taken out of it."""
+    keys = []
+    for group, choice in _groups_in(point).items():
+        file = composer.files(group).get(choice)
+        keys += [key for key, _ in leaves_of(read_alone(file)) if key != "defaults"] if file else [group]
+        if group == "data":
+            keys += ["data.train", "data.validation"]
+    return keys
+
+
+def _without(settings: dict[str, Any], prefixes: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not any(is_under(key, prefix) for prefix in prefixes)}
 
 
 def _has_experts(given: dict[str, Any]) -> bool:

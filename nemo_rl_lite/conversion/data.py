@@ -10,9 +10,11 @@ from nemo_rl_lite.conversion.nemo_config import ROLES
 from nemo_rl_lite.data.sources import PROMPT_FILES
 from nemo_rl_lite.data.splits import file_format
 
-PROCESSORS = (None, "math_hf_data_processor", "sft_processor", "preference_preprocessor")
+PROCESSORS = (None, "default", "math_hf_data_processor", "sft_processor", "preference_preprocessor")
 REWARDS = {"hf_math_verify": "math", "dapo_math_verify": "dapo_math"}
 OUR_NAMES = {"chat_key": "input_key", "prompt_key": "input_key"}
+FRAMING: dict[str, bool | None] = {"add_bos": True, "add_eos": True, "add_generation_prompt": False}
+"""NeMo-RL's defaults in SFT, and what it always does with pairs."""
 CONTENTS_ONLY = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
 
 type Source = dict[str, Any]
@@ -22,6 +24,8 @@ def translate(draft: Draft) -> None:
     given = {role: draft.config.sources(role) for role in ROLES}
     if not given["train"] and draft.has("data.dataset_name"):
         draft.refuse("data.dataset_name", "This is NeMo-RL's older form. Name the dataset under data.train.")
+    if paths := draft.config.section("data.val_data_paths"):
+        given["validation"] = [{"dataset_name": "PreferenceDataset", "data_path": path} for path in paths.values()]
     _let_typed_paths_win(draft, given)
     files = {name: _prompt_file(draft, name, draft.get(f"data.default.{name}")) for name in PROMPT_FILES}
     for name, file in files.items():
@@ -46,22 +50,39 @@ def translate(draft: Draft) -> None:
 
 def _let_typed_paths_win(draft: Draft, given: dict[str, list[Source]]) -> None:
     """NeMo-RL would ignore a path beside a dataset's name. Whoever types one means it to take that dataset's place."""
-    is_typed = draft.config.is_typed
     for role in ROLES:
-        if not is_typed(f"data.{role}.data_path") or is_typed(f"data.{role}.dataset_name") or len(given[role]) != 1:
-            continue
-        [source] = given[role]
-        name = source.get("dataset_name")
-        if name not in ON_THE_HUB:
-            continue
-        if HELD_OUT not in ON_THE_HUB[name].options and not is_typed(f"data.{role}.{HELD_OUT}"):
-            source.pop(HELD_OUT, None)
-        for key in ("dataset_name", "split", "output_key", "repeat", "max_samples"):
-            if not is_typed(f"data.{role}.{key}"):
-                source.pop(key, None)
-        draft.remarks.append(f"data.{role}.data_path takes the place of {name}.")
-        if role == "train" and not is_typed("data.validation.data_path"):
-            given["validation"] = [other for other in given["validation"] if other.get("dataset_name") != name]
+        for index, source in enumerate(given[role]):
+            typed = {
+                name
+                for name in source
+                if {f"data.{role}.{name}", f"data.{role}.{index}.{name}"} & draft.config.typed.keys()
+            }
+            name = str(source.get("dataset_name"))
+            if "data_path" not in typed or "dataset_name" in typed or name not in ON_THE_HUB:
+                continue
+            _forget_dataset(draft, role, source, typed)
+            others = [other for other in given["validation"] if other.get("dataset_name") != name]
+            if (
+                role == "train"
+                and others != given["validation"]
+                and not draft.config.is_typed("data.validation.data_path")
+            ):
+                given["validation"] = others
+                draft.warn(f"Nothing is validated on {name} either. Give your own rows as data.validation.data_path.")
+
+
+def _forget_dataset(draft: Draft, role: str, source: Source, typed: set[str]) -> None:
+    name = source["dataset_name"]
+    dataset = ON_THE_HUB[name]
+    own = dataset.source | {key: value for key, value in source.items() if key in dataset.options}
+    columns = " ".join(f"data.{role}.{key}={value}" for key, value in own.items() if key.endswith("_key"))
+    advice = f" If it has that dataset's columns, add {columns}" if columns else ""
+    draft.remarks.append(f"{source['data_path']} takes the place of {name}.{advice}")
+    forgotten = {"dataset_name", "split", "output_key", "repeat", "max_samples"}
+    if HELD_OUT not in dataset.options:
+        forgotten.add(HELD_OUT)
+    for key in forgotten - typed:
+        source.pop(key, None)
 
 
 def _dataset_of(draft: Draft, role: str, source: Source) -> NamedDataset:
@@ -82,6 +103,10 @@ def _source(draft: Draft, role: str, given: Source, dataset: NamedDataset) -> So
     for name, (is_asked_for, why) in lacking.items():
         if is_asked_for:
             draft.refuse(f"data.{role}.{name}", why, given[name])
+    if dataset is ON_THE_HUB["HelpSteer3"] and draft.algorithm not in ("dpo", "rm"):
+        draft.refuse(
+            f"data.{role}.dataset_name", "Its rows are read only as pairs, for DPO and reward models.", "HelpSteer3"
+        )
     if dataset is ON_THE_HUB["gsm8k"] and given.get("extract_answer", True) and not draft.config.samples:
         draft.refuse(f"data.{role}.extract_answer", "SFT trains GSM8K's whole solutions, as with false.", True)
 
@@ -91,6 +116,8 @@ def _source(draft: Draft, role: str, given: Source, dataset: NamedDataset) -> So
             source[OUR_NAMES.get(name, name)] = value
         elif value is not None and name in ANY_ROWS.options:
             draft.not_needed.append(f"data.{role}.{name}")
+            if value and (name == "data_path" or draft.config.is_typed(f"data.{role}.{name}")):
+                draft.warn(f"data.{role}.{name} has no effect, as NeMo-RL's {given['dataset_name']} does not read it.")
     if role == "validation":
         source.pop(HELD_OUT, None)
     path = Path(str(source.get("data_path")))
@@ -108,7 +135,10 @@ def _own_prompt_files(draft: Draft, source: Source, defaults: dict[str, str | No
 
 def _prompt_file(draft: Draft, name: str, path: Any) -> str | None:
     """NeMo-RL's paths start at the root of its checkout, which is above the config."""
-    if not path or (name == "system_prompt_file" and not draft.config.samples):  # only RL's processor reads that
+    if not path:
+        return None
+    if name == "system_prompt_file" and not draft.config.samples and path not in draft.config.typed.values():
+        draft.warn(f"{path} is left out, as NeMo-RL reads a system prompt file only in RL. Type its key to use it.")
         return None
     if Path(str(path)).is_file():
         return str(path)
@@ -128,29 +158,40 @@ def _translate_tokens(draft: Draft, needs_template: bool) -> None:
         draft.set("data.max_input_seq_length", limit)
 
     if draft.config.samples:
-        draft.set("data.add_bos", False if is_raw else None)
-        draft.not_needed += filter(draft.has, ("data.add_bos", "data.add_eos", "data.add_generation_prompt"))
-        return
-    is_sft = draft.algorithm == "sft"  # for pairs, NeMo-RL reads none of these keys
-    draft.set("data.add_bos", draft.get("data.add_bos", True) if is_sft else True)
-    draft.set("data.add_eos", draft.get("data.add_eos", True) if is_sft else True)
-    draft.set("data.add_generation_prompt", draft.get("data.add_generation_prompt", False) if is_sft else False)
-    draft.set("data.only_unmask_final", draft.get("sft.only_unmask_final") if is_sft else True)
+        framing = {"add_bos": False if is_raw else None}
+    elif draft.algorithm == "sft":
+        framing = {name: draft.get(f"data.{name}", default) for name, default in FRAMING.items()}
+        framing["only_unmask_final"] = draft.get("sft.only_unmask_final")
+    else:
+        framing = FRAMING | {"only_unmask_final": True}
+    for name in FRAMING:  # NeMo-RL reads these only for SFT, and one that is typed counts for any algorithm
+        if draft.config.is_typed(f"data.{name}"):
+            framing[name] = draft.get(f"data.{name}")
+        elif draft.has(f"data.{name}") and draft.algorithm != "sft":
+            draft.not_needed.append(f"data.{name}")
+    for name, value in framing.items():
+        draft.set(f"data.{name}", value)
     draft.set("data.train_trailing_newlines", True)
 
 
 def _translate_environment(draft: Draft, sources: list[Source]) -> None:
+    names = dict.fromkeys(str(source["env_name"]) for source in sources if source.get("env_name"))
     rewards = set()
-    for name in dict.fromkeys(str(source.get("env_name") or "math") for source in sources or [{}]):
-        grader = f"env.{name}.math_verify_impl"
+    for name in names or ["math"]:
+        grader = str(draft.get(f"env.{name}.math_verify_impl", "hf_math_verify"))
         if name == "reward_model":
             rewards.add(name)
-        elif name not in ("math", "dapo"):
-            draft.refuse("data.default.env_name", "There is no such environment here. Write it as a class.", name)
-        elif draft.get(grader, "hf_math_verify") in REWARDS:
-            rewards.add(REWARDS[draft.get(grader, "hf_math_verify")])
+        elif name not in ("math", "math_default", "dapo"):
+            section = "default" if draft.get("data.default.env_name") == name else "train"
+            why = (
+                "There is no such environment here. Name a class of your own in env.environment, and set this to null."
+            )
+            draft.refuse(f"data.{section}.env_name", why, name)
+        elif grader in REWARDS:
+            rewards.add(REWARDS[grader])
         else:
-            draft.refuse(grader, f"The graders here are {' and '.join(REWARDS)}.")
+            draft.refuse(f"env.{name}.math_verify_impl", f"The graders here are {' and '.join(REWARDS)}.")
     if len(rewards) > 1:
         draft.refuse("data.train.env_name", "All sources share their rewards here.", sorted(rewards))
-    draft.set("env.rewards", sorted(rewards - {"reward_model"}))
+    if names or rewards != {"math"}:  # otherwise our default, which gives way to an environment
+        draft.set("env.rewards", sorted(rewards - {"reward_model"}))

@@ -32,6 +32,9 @@ ON_THE_HUB = {
         _problems("nvidia/OpenMathInstruct-2", answer="expected_answer", split="train_1M") | {HELD_OUT: 0.05},
         ("output_key", "split", HELD_OUT),
     ),
+    "OpenR1-Math-220k": NamedDataset(
+        _problems("open-r1/OpenR1-Math-220k") | {"subset": "default"}, ("subset", "split", HELD_OUT)
+    ),
     "DeepScaler": NamedDataset(_problems("agentica-org/DeepScaleR-Preview-Dataset")),
     "DAPOMath17K": NamedDataset(_problems("BytedTsinghua-SIA/DAPO-Math-17k", *_IN_VERL_FORM)),
     "DAPOMathAIME2024": NamedDataset(_problems("BytedTsinghua-SIA/AIME-2024", *_IN_VERL_FORM)),

@@ -52,7 +52,7 @@ _SETTINGS = tuple(leaves())
 
 def _meet_fate(draft: Draft, key: str, value: Any) -> None:
     entry = entry_of(key) or _entry_as_a_scorer(key)
-    if entry and entry.fate is Fate.NOT_NEEDED:
+    if (entry and entry.fate is Fate.NOT_NEEDED) or (key == policy.MICROBATCH and not draft.config.is_typed(key)):
         draft.not_needed.append(key)
     elif isinstance(value, Unresolved):
         draft.refuse(key, f"Its interpolation fails: {value.cause}", "?")

@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nemo_rl_lite.config.nemo_rl_keys import ALGORITHM_SECTIONS, SCORER_SECTIONS
 from nemo_rl_lite.config.settings import is_under
-from nemo_rl_lite.conversion.files import read_config
+from nemo_rl_lite.conversion.files import leaves_of, read_config
 from nemo_rl_lite.errors import UserError
 
 ROLES = ("train", "validation")
@@ -21,9 +21,36 @@ ENGINE_SECTIONS = {
     "trtllm": ("trtllm_cfg", "trtllm_kwargs"),
     "megatron": ("mcore_generation_config",),
 }
-CHOSEN_BY_NAME = ("math", "dapo", "reward_model", "math_multi_reward", "code", "code_jaccard", "nemo_gym")
+CHOSEN_BY_NAME = (
+    "math",
+    "math_default",
+    "dapo",
+    "reward_model",
+    "math_multi_reward",
+    "code",
+    "code_jaccard",
+    "nemo_gym",
+)
 """The environments that count only if a dataset names them. Any other may have a script of its own that runs it."""
 READ_WHEN_DISABLED = ("checkpointing", "policy.sequence_packing", "policy.generation.colocated")
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "grpo": {
+        "grpo.num_generations_per_prompt": 16,
+        "grpo.use_leave_one_out_baseline": True,
+        "grpo.val_period": 10,
+        "grpo.max_val_samples": 256,
+        "loss_fn.reference_policy_kl_penalty": 0.01,
+        "loss_fn.kl_input_clamp_value": 20.0,
+        "loss_fn.kl_output_clamp_value": 10.0,
+    },
+    "sft": {"sft.max_num_steps": 60},
+    "distillation": {
+        "distillation.num_prompts_per_step": 128,
+        "distillation.max_num_steps": 1000,
+        "distillation.max_num_epochs": 10,
+    },
+}
+"""NeMo-RL's, where they are known to differ from ours. Its example files spell all of them out."""
 
 
 @dataclass(frozen=True)
@@ -38,17 +65,23 @@ class NemoConfig:
 
     def __init__(self, file: Path, typed: Mapping[str, Any]) -> None:
         self.file = file
-        self.typed = typed
+        self.typed = {_by_its_older_name(key): value for key, value in leaves_of(typed)}
         config = read_config(file)
         self.written = dict(_resolved(config))
         """The file's own values, before anything was typed."""
         for key, value in typed.items():
+            section, _, name = key.rpartition(".")
             try:
-                OmegaConf.update(config, key, value, force_add=True)
+                if name == "data_path" and isinstance(self.written.get(section), list):
+                    OmegaConf.update(config, section, {}, merge=False)  # one path takes the place of a whole list
+                merges = isinstance(value, dict) and not isinstance(self.written.get(key), list)
+                OmegaConf.update(config, key, value, merge=merges, force_add=True)
             except (OmegaConfBaseException, TypeError, ValueError) as error:
                 raise UserError(f"{key} cannot be set in {file}: {str(error).splitlines()[0]}") from None
-        self.values = dict(_resolved(config))
+        self.values = {_by_its_older_name(key): value for key, value in _resolved(config)}
         self.algorithms = [name for name in ALGORITHM_SECTIONS if name in config and name not in self.values]
+        self.defaulted = self._missing_defaults()
+        self.values |= self.defaulted
         self.switched_off: list[str] = []
         for section in list(self._disabled_sections()):
             self._switch_off(section)
@@ -80,6 +113,15 @@ class NemoConfig:
             else:
                 yield key, value
 
+    def _missing_defaults(self) -> dict[str, Any]:
+        if len(self.algorithms) != 1:
+            return {}
+        [name] = self.algorithms
+        defaults = {f"{name}.seed": 42, f"{name}.val_at_end": False} | DEFAULTS.get(name, {})
+        if self.section("async_rl"):
+            defaults |= {"async_rl.sampler.name": "in_order", "async_rl.sampler.max_lookahead_versions": 1}
+        return {key: value for key, value in defaults.items() if key not in self.values}
+
     def _disabled_sections(self) -> Iterator[str]:
         for key, value in self.values.items():
             section, _, name = key.rpartition(".")
@@ -94,13 +136,13 @@ class NemoConfig:
             yield "policy.generation.colocated.resources"
         if not self.samples:
             yield from ("policy.generation", "env")
-        in_use = ENGINE_SECTIONS.get(values.get("policy.generation.backend") or "vllm", ())
+        in_use = ENGINE_SECTIONS.get(str(values.get("policy.generation.backend") or "vllm"), ())
         for names in ENGINE_SECTIONS.values():
             yield from (f"policy.generation.{name}" for name in names if name not in in_use)
         for scorer in SCORER_SECTIONS:
             for name in ("generation", "optimizer", "scheduler", "megatron_cfg.optimizer", "megatron_cfg.scheduler"):
                 yield f"{scorer}.{name}"
-        named = {source.get("env_name") or "math" for role in ROLES for source in self.sources(role) or [{}]}
+        named = {str(source.get("env_name") or "math") for role in ROLES for source in self.sources(role) or [{}]}
         yield from (f"env.{name}" for name in CHOSEN_BY_NAME if name not in named)
 
     def _switch_off(self, section: str) -> None:
@@ -108,6 +150,10 @@ class NemoConfig:
         if len(kept) < len(self.values):
             self.switched_off.append(section)
         self.values = kept
+
+
+def _by_its_older_name(key: str) -> str:
+    return key.replace(".automodel_cfg.", ".dtensor_cfg.")
 
 
 def _resolved(config: DictConfig, prefix: str = "") -> Iterator[tuple[str, Any]]:

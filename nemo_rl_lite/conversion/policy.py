@@ -6,6 +6,7 @@ from nemo_rl_lite.conversion.draft import Draft
 MEGATRON = "policy.megatron_cfg"
 DTENSOR = "policy.dtensor_cfg"
 DIVISOR = "policy.make_sequence_length_divisible_by"
+MICROBATCH = "policy.sequence_packing.train_mb_tokens"
 DEEPSEEK_PLACEHOLDER = "docs/guides/deepseek.md"
 DEEPSEEK = "deepseek-ai/DeepSeek-V3"
 
@@ -16,15 +17,14 @@ def translate(draft: Draft) -> None:
     _translate_routers(draft)
     _translate_lora(draft)
     draft.set(DIVISOR, draft.get(DIVISOR))
-    key = "policy.sequence_packing.train_mb_tokens"
-    if draft.config.is_typed(key):
-        draft.set(key, draft.get(key))
-    elif draft.has(key):
-        draft.not_needed.append(key)
+    if draft.config.is_typed(MICROBATCH):
+        draft.set(MICROBATCH, draft.get(MICROBATCH))
 
     fp8_format = "e4m3" if draft.get(f"{MEGATRON}.fp8_cfg.fp8_recipe") in ("blockwise", "mxfp8") else "hybrid"
     if draft.get(f"{MEGATRON}.fp8_cfg.fp8", fp8_format) != fp8_format:
         draft.refuse(f"{MEGATRON}.fp8_cfg.fp8", f"With this FP8 recipe the format is {fp8_format}.")
+    if draft.get(f"{MEGATRON}.fp8_cfg.enabled") and draft.get(f"{MEGATRON}.first_last_layers_bf16"):
+        draft.refuse(f"{MEGATRON}.first_last_layers_bf16", "With FP8, all layers train in FP8.")
     has_mtp_loss = draft.get(f"{MEGATRON}.mtp_num_layers") and draft.get(f"{MEGATRON}.mtp_loss_scaling_factor", 1)
     if has_mtp_loss and not draft.get(f"{MEGATRON}.mtp_detach_heads"):
         draft.refuse(f"{MEGATRON}.mtp_loss_scaling_factor", "There is no loss for multi-token prediction.")
@@ -64,10 +64,11 @@ def _translate_backend(draft: Draft) -> None:
         _move_to_megatron(draft, ep)
         return
     draft.set(f"{DTENSOR}.enabled", True)
-    if ep > 1:
-        draft.remarks.append(f"{DTENSOR}.expert_parallel_size={ep} gives way to FSDP. Only Megatron has EP here.")
-        if not any(key.endswith(".router_aux_loss_coef") for key in draft.config.values):
-            draft.warn("There is no balancing loss. NeMo-RL adds one if the model's config has router_aux_loss_coef.")
+    for key in (f"{DTENSOR}.expert_parallel_size", f"{DTENSOR}.pipeline_parallel_size"):
+        if draft.number(key, 1) > 1:
+            draft.remarks.append(f"{key}={draft.get(key)} gives way to FSDP. Only Megatron has EP and PP here.")
+    if ep > 1 and not any(key.endswith(".router_aux_loss_coef") for key in draft.config.values):
+        draft.warn("There is no balancing loss. NeMo-RL adds one if the model's config has router_aux_loss_coef.")
 
 
 def _move_to_megatron(draft: Draft, ep: int) -> None:
@@ -85,11 +86,12 @@ def _translate_routers(draft: Draft) -> None:
         draft.set(f"{MEGATRON}.freeze_moe_router", has_experts(draft) or "if_any")
     balancing = f"{MEGATRON}.moe_router_load_balancing_type"
     coefficient = f"{MEGATRON}.moe_aux_loss_coeff"
-    kind = draft.get(balancing, "seq_aux_loss" if draft.has(coefficient) else "none")
+    weight = draft.get(coefficient, draft.get(f"{MEGATRON}.model_overrides.moe_aux_loss_coeff"))
+    kind = draft.get(balancing, "none" if weight is None else "seq_aux_loss")
     lacking = {}
-    if kind in ("aux_loss", "seq_aux_loss") and draft.get(coefficient) is not None:
-        draft.set(coefficient, draft.get(coefficient))
-        if kind == "aux_loss":
+    if kind in ("aux_loss", "seq_aux_loss") and weight is not None:
+        draft.set(coefficient, weight)
+        if weight and kind == "aux_loss":
             draft.warn("The routers' balancing loss is taken within each sample, and not over a microbatch.")
     elif kind != "none":
         lacking[balancing] = f"Experts are balanced only by a loss whose weight you give. Set {coefficient}, or none."
@@ -117,3 +119,5 @@ def _translate_lora(draft: Draft) -> None:
         if excluded and not is_left_out_anyway:
             draft.refuse(f"{section}.exclude_modules", "LoRA adapts every projection.")
         draft.warn("LoRA adapts the layers' projections, and not the output head, which NeMo-RL may adapt too.")
+        if has_experts(draft) and draft.get(f"{section}.share_expert_adapters", True):
+            draft.warn("Each expert has its own adapters, as with share_expert_adapters=false.")

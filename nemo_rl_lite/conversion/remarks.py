@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from nemo_rl_lite.config.nemo_rl_keys import SCORER_SECTIONS, entry_by_key, entry_of
 from nemo_rl_lite.config.settings import is_under
 from nemo_rl_lite.conversion.draft import Draft
+from nemo_rl_lite.errors import as_text
 
 SHOWN_NAMES = 4
 
@@ -15,11 +16,14 @@ def remarks_on(draft: Draft, without_effect: Iterable[str]) -> Iterator[str]:
     config = draft.config
     yield f"{config.file} is read as a NeMo-RL config for {draft.algorithm}."
     yield from draft.remarks
+    if config.defaulted:
+        defaults = ", ".join(f"{key}={as_text(value)}" for key, value in config.defaulted.items())
+        yield f"NeMo-RL's defaults fill in for what the file leaves out: {defaults}"
     off = [section for section in config.switched_off if not _is_within(section, config.switched_off)]
     idle = [key for key in without_effect if draft.has(key)]
     for key in config.typed:
         section = next((section for section in off if is_under(key, section)), None)
-        if section and config.typed[key] not in (None, False):
+        if section and config.typed[key] is not None and config.typed[key] is not False:
             yield f"Warning: {key} has no effect, as {section} is not in use."
         elif key in idle:
             yield f"Warning: {key} has no effect in this run."

@@ -16,7 +16,7 @@ def translate(draft: Draft) -> None:
     steps = draft.number(f"{name}.max_num_steps", -1)
     if steps != -1:
         draft.set(f"{name}.max_num_steps", steps)
-        draft.set(f"{name}.stop_at_first_limit", draft.has(f"{name}.max_num_epochs"))
+        draft.set(f"{name}.stop_at_first_limit", True)
     draft.set("data.drop_last", True)
     for key in (f"{name}.val_period", f"{name}.val_start_at"):
         if draft.has(key):

@@ -16,11 +16,14 @@ ENGINE_KEYS = {
 
 
 def translate(draft: Draft) -> None:
-    limits = map(draft.number, ("policy.max_total_sequence_length", f"{GENERATION}.vllm_cfg.max_model_len"))
+    of_engines = (
+        f"{GENERATION}.{name}.max_model_len" for name in ("vllm_cfg", "mcore_generation_config", "trtllm_cfg")
+    )
+    limits = map(draft.number, ("policy.max_total_sequence_length", *of_engines))
     draft.set("policy.max_total_sequence_length", min(filter(None, limits), default=None))
     if not draft.config.samples:
         return
-    if draft.get(f"{GENERATION}.backend", "vllm") not in ENGINE_SECTIONS:
+    if str(draft.get(f"{GENERATION}.backend", "vllm")) not in ENGINE_SECTIONS:
         draft.refuse(f"{GENERATION}.backend", f"The known engines are {', '.join(ENGINE_SECTIONS)}.")
     _translate_distributions(draft)
     _translate_layout(draft)
@@ -37,7 +40,9 @@ def _translate_distributions(draft: Draft) -> None:
         draft.set(f"{GENERATION}.val_top_k", val_top_k)
     for name in ("temperature", "top_p"):
         value = draft.get(f"{GENERATION}.val_{name}")
-        if value == 0 and name == "temperature":
+        if value == 0 and name == "temperature" and draft.get("grpo.async_grpo.enabled"):
+            draft.refuse(f"{GENERATION}.val_temperature", "In asynchronous RL, validation samples as training does.")
+        elif value == 0 and name == "temperature":
             draft.set(f"{GENERATION}.val_top_k", 1)
         elif value != draft.get(f"{GENERATION}.{name}", 1.0):
             draft.set(f"{GENERATION}.val_{name}", value)

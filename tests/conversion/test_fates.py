@@ -6,7 +6,7 @@ from nemo_rl_lite.config.nemo_rl_keys import Fate, entries, entry_by_key, expand
 from nemo_rl_lite.config.settings import is_under, leaves
 from nemo_rl_lite.errors import UserError
 from nemo_rl_lite.preflight.schema import parse_settings
-from tests.conversion.nemo import GRPO, MEGATRON, SFT, settings_of, write
+from tests.conversion.nemo import DPO, GRPO, MEGATRON, SFT, settings_of, write
 
 M = "policy.megatron_cfg"
 DIVISOR = "policy.make_sequence_length_divisible_by"
@@ -41,7 +41,7 @@ def test_a_feature_that_is_off_is_no_obstacle(converted, capsys):
         "loss_fn.use_kl_in_reward": False,
         "policy.quant_cfg": None,
     }
-    assert converted(GRPO, off, typed=[f"{M}.optimizer.lr=0.5"]) == converted(GRPO)
+    assert converted(GRPO, off, typed=[f"{M}.optimizer.lr=0"]) == converted(GRPO)
     assert f"Warning: {M}.optimizer.lr has no effect, as {M} is not in use" in capsys.readouterr().err
 
 
@@ -124,3 +124,25 @@ def test_one_of_nemo_rls_keys_in_an_ordinary_command_gets_its_fate_as_a_hint(key
     [issue] = parse_settings({section: {name: 1}})[1]
     assert is_under(issue.key, key)
     assert hint in str(issue)
+
+
+@pytest.mark.parametrize(
+    ("train", "typed", "paths"),
+    [
+        (
+            [{"dataset_name": "gsm8k"}, {"dataset_name": "squad"}],
+            "data.train.1.data_path=a.jsonl",
+            ["openai/gsm8k", "a.jsonl"],
+        ),
+        ([{"dataset_name": "gsm8k"}, {"dataset_name": "squad"}], "data.train.data_path=a.jsonl", "a.jsonl"),
+        ({"dataset_name": "gsm8k"}, "data.train={data_path: a.jsonl}", "a.jsonl"),
+        ({"dataset_name": "gsm8k"}, "data.train=[{data_path: a.jsonl},{data_path: b.jsonl}]", ["a.jsonl", "b.jsonl"]),
+    ],
+)
+def test_a_typed_path_is_what_is_trained(converted, train, typed, paths):
+    assert converted(GRPO, {"data.train": train}, typed=[typed]).data.train.data_path == paths
+
+
+def test_a_typed_key_counts_where_nemo_rl_would_not_read_it(converted):
+    assert converted(DPO, {"data.add_eos": False}).data.add_eos
+    assert not converted(DPO, typed=["data.add_eos=false"]).data.add_eos

@@ -69,6 +69,9 @@ def test_what_convert_prints_gives_the_same_settings(tmp_path, capsys):
     (tmp_path / "b.yaml").write_text(printed)
     assert settings_of(tmp_path / "b.yaml", "output_dir=x") == settings_of(file, *typed, "output_dir=x")
     assert main(["convert", str(tmp_path / "b.yaml")]) == 2
+    with_groups = settings_of(tmp_path / "b.yaml", "model=smollm2-135m", "data=gsm8k")
+    assert "SmolLM2" in with_groups.policy.model_name
+    assert (with_groups.data.train.data_path, with_groups.data.train.input_key) == ("openai/gsm8k", None)
 
 
 def test_a_sweep_converts_each_point(tmp_path, capsys):

@@ -185,3 +185,12 @@ def test_a_config_trains_with_only_the_model_and_the_data_typed(job, pairs, tmp_
     run(make_plan(given_by(file, *typed)), forked)
     assert len(job.lines()) == (2 if base is GRPO else 1)
     assert all(line["train/grad_norm"] > 0 for line in job.lines())
+
+
+def test_newer_names_and_missing_keys_mean_what_they_do_there(converted, capsys):
+    older = {key: value for key, value in GRPO.items() if "dtensor_cfg" not in key and "loss_fn" not in key}
+    newer = {"policy.automodel_cfg": {"enabled": True, "cpu_offload": True}, "loss_fn.normalization": "sequence_mean"}
+    settings = converted(older, newer)
+    assert settings.policy.dtensor_cfg.cpu_offload
+    assert (settings.loss_fn.token_level_loss, settings.loss_fn.reference_policy_kl_penalty) == (False, 0.01)
+    assert "loss_fn.reference_policy_kl_penalty=0.01" in capsys.readouterr().err
