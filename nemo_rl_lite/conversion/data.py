@@ -1,4 +1,4 @@
-"""Translates the datasets, their environments, and how rows become tokens."""
+"""Translates the datasets, and how their rows become tokens."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from nemo_rl_lite.data.sources import PROMPT_FILES
 from nemo_rl_lite.data.splits import file_format
 
 PROCESSORS = (None, "default", "math_hf_data_processor", "sft_processor", "preference_preprocessor")
-REWARDS = {"hf_math_verify": "math", "dapo_math_verify": "dapo_math"}
 OUR_NAMES = {"chat_key": "input_key", "prompt_key": "input_key"}
 FRAMING: dict[str, bool | None] = {"add_bos": True, "add_eos": True, "add_generation_prompt": False}
 """NeMo-RL's defaults in SFT, and what it always does with pairs."""
@@ -44,31 +43,27 @@ def translate(draft: Draft) -> None:
             draft.set(f"data.{role}.{name}", value)
     draft.set("data.validate_on_both", True)
     _translate_tokens(draft, needs_template)
-    if draft.config.samples:
-        _translate_environment(draft, [*given["train"], *given["validation"]])
 
 
 def _let_typed_paths_win(draft: Draft, given: dict[str, list[Source]]) -> None:
     """NeMo-RL would ignore a path beside a dataset's name. Whoever types one means it to take that dataset's place."""
     for role in ROLES:
         for index, source in enumerate(given[role]):
-            typed = {
-                name
-                for name in source
-                if {f"data.{role}.{name}", f"data.{role}.{index}.{name}"} & draft.config.typed.keys()
-            }
+            typed = _typed_names(draft, f"data.{role}") | _typed_names(draft, f"data.{role}.{index}")
             name = str(source.get("dataset_name"))
             if "data_path" not in typed or "dataset_name" in typed or name not in ON_THE_HUB:
                 continue
             _forget_dataset(draft, role, source, typed)
+            if role == "validation" or draft.config.is_typed("data.validation.data_path"):
+                continue
             others = [other for other in given["validation"] if other.get("dataset_name") != name]
-            if (
-                role == "train"
-                and others != given["validation"]
-                and not draft.config.is_typed("data.validation.data_path")
-            ):
-                given["validation"] = others
+            if others != given["validation"]:
                 draft.warn(f"Nothing is validated on {name} either. Give your own rows as data.validation.data_path.")
+            given["validation"] = others
+
+
+def _typed_names(draft: Draft, section: str) -> set[str]:
+    return {key.removeprefix(f"{section}.") for key in draft.config.typed if key.startswith(f"{section}.")}
 
 
 def _forget_dataset(draft: Draft, role: str, source: Source, typed: set[str]) -> None:
@@ -104,9 +99,7 @@ def _source(draft: Draft, role: str, given: Source, dataset: NamedDataset) -> So
         if is_asked_for:
             draft.refuse(f"data.{role}.{name}", why, given[name])
     if dataset is ON_THE_HUB["HelpSteer3"] and draft.algorithm not in ("dpo", "rm"):
-        draft.refuse(
-            f"data.{role}.dataset_name", "Its rows are read only as pairs, for DPO and reward models.", "HelpSteer3"
-        )
+        draft.refuse(f"data.{role}.dataset_name", "Its rows are read only as preference pairs.", "HelpSteer3")
     if dataset is ON_THE_HUB["gsm8k"] and given.get("extract_answer", True) and not draft.config.samples:
         draft.refuse(f"data.{role}.extract_answer", "SFT trains GSM8K's whole solutions, as with false.", True)
 
@@ -156,7 +149,10 @@ def _translate_tokens(draft: Draft, needs_template: bool) -> None:
     limit = draft.number("data.max_input_seq_length")
     if limit != draft.settings.get("policy.max_total_sequence_length"):
         draft.set("data.max_input_seq_length", limit)
+    _translate_framing(draft, is_raw)
 
+
+def _translate_framing(draft: Draft, is_raw: bool) -> None:
     if draft.config.samples:
         framing = {"add_bos": False if is_raw else None}
     elif draft.algorithm == "sft":
@@ -172,26 +168,3 @@ def _translate_tokens(draft: Draft, needs_template: bool) -> None:
     for name, value in framing.items():
         draft.set(f"data.{name}", value)
     draft.set("data.train_trailing_newlines", True)
-
-
-def _translate_environment(draft: Draft, sources: list[Source]) -> None:
-    names = dict.fromkeys(str(source["env_name"]) for source in sources if source.get("env_name"))
-    rewards = set()
-    for name in names or ["math"]:
-        grader = str(draft.get(f"env.{name}.math_verify_impl", "hf_math_verify"))
-        if name == "reward_model":
-            rewards.add(name)
-        elif name not in ("math", "math_default", "dapo"):
-            section = "default" if draft.get("data.default.env_name") == name else "train"
-            why = (
-                "There is no such environment here. Name a class of your own in env.environment, and set this to null."
-            )
-            draft.refuse(f"data.{section}.env_name", why, name)
-        elif grader in REWARDS:
-            rewards.add(REWARDS[grader])
-        else:
-            draft.refuse(f"env.{name}.math_verify_impl", f"The graders here are {' and '.join(REWARDS)}.")
-    if len(rewards) > 1:
-        draft.refuse("data.train.env_name", "All sources share their rewards here.", sorted(rewards))
-    if names or rewards != {"math"}:  # otherwise our default, which gives way to an environment
-        draft.set("env.rewards", sorted(rewards - {"reward_model"}))

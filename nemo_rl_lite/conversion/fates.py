@@ -5,14 +5,15 @@ from typing import Any
 
 from nemo_rl_lite.config.nemo_rl_keys import ALGORITHM_SECTIONS, SCORER_SECTIONS, Entry, Fate, entry_by_key, entry_of
 from nemo_rl_lite.config.settings import is_under, leaves
-from nemo_rl_lite.conversion import algorithm, data, optimizer, policy, run, sampling
+from nemo_rl_lite.conversion import algorithm, data, optimizer, policy, rewards, run, sampling
 from nemo_rl_lite.conversion.draft import Draft
 from nemo_rl_lite.conversion.nemo_config import NemoConfig, Unresolved
 from nemo_rl_lite.errors import UserError
 
-TRANSLATORS = (run, policy, optimizer, sampling, algorithm, data)
+TRANSLATORS = (run, policy, optimizer, sampling, algorithm, data, rewards)
 OTHER_KINDS_OF_RUN = ("ppo", "env.should_use_nemo_gym", "teachers", "on_policy_distillation", "policy.is_vlm")
 """With one of these, nothing else is worth saying."""
+_SETTINGS = tuple(leaves())
 
 
 def convert(config: NemoConfig) -> Draft:
@@ -45,9 +46,6 @@ def is_only_ours(key: str) -> bool:
     entry = entry_of(key)
     is_theirs = entry is not None and (key in entry_by_key() or entry.fate is not Fate.NOT_NEEDED)
     return not is_theirs and any(is_under(key, setting) for setting in _SETTINGS)
-
-
-_SETTINGS = tuple(leaves())
 
 
 def _meet_fate(draft: Draft, key: str, value: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from nemo_rl_lite.models.hf_writer import first_adapter
 from nemo_rl_lite.preflight.memory import stages_of
-from nemo_rl_lite.worker.ops import host_adamw
+from nemo_rl_lite.worker.ops import adamw
 from tests.jobs import DTENSOR, FOUR_STEPS, MEGATRON, SFT, assert_same_run, plan_for, stop_after
 from tests.tiny import weights_in
 
@@ -21,13 +21,13 @@ def test_a_run_with_the_moments_in_host_memory_is_the_same_and_resumes_without(j
 
 
 def test_an_update_in_pieces_is_pytorchs(model, monkeypatch):
-    monkeypatch.setattr(host_adamw, "OFFLOAD_PIECE_NUMBERS", 7)
+    monkeypatch.setattr(adamw, "OFFLOAD_PIECE_NUMBERS", 7)
     ours, theirs = torch.ones(30), torch.ones(30)
     optimizer = torch.optim.AdamW([theirs], lr=0.1, weight_decay=0.2)
-    moments = {name: host_adamw.host_zeros_like(ours) for name in ("exp_avg", "exp_avg_sq")}
+    moments = {name: adamw.host_zeros_like(ours) for name in ("exp_avg", "exp_avg_sq")}
     for update in range(3):
         ours.grad = theirs.grad = torch.randn(30, generator=torch.Generator().manual_seed(update))
-        host_adamw.update_in_pieces(ours, moments, update, plan_for(model).settings.policy.optimizer, 0.1, 0.2)
+        adamw.update_in_pieces(ours, moments, update, plan_for(model).settings.policy.optimizer, 0.1, 0.2)
         optimizer.step()
     torch.testing.assert_close(ours, theirs)
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from nemo_rl_lite.worker.checkpoint_files import MOMENTS
 from nemo_rl_lite.worker.dtensor.fsdp import ShardedModel
+from nemo_rl_lite.worker.ops import adamw
 from nemo_rl_lite.worker.ops.norm import sum_of_squares
 from nemo_rl_lite.worker.ops.torch_compat import scale_all_
 
@@ -91,20 +91,4 @@ class Optimizer:
         adam = self.plan.settings.policy.optimizer
         weights = [self.sharded.rows(name) for name in gradients]
         means, squares = ([self.moments[kind][name] for name in gradients] for kind in MOMENTS)
-        steps = [torch.full((), float(self.updates), device=rows.device) for rows in weights]
-        adamw(
-            weights,
-            list(gradients.values()),
-            means,
-            squares,
-            [],
-            steps,
-            fused=True,
-            amsgrad=False,
-            beta1=adam.adam_beta1,
-            beta2=adam.adam_beta2,
-            lr=learning_rate,
-            weight_decay=weight_decay,
-            eps=adam.adam_eps,
-            maximize=False,
-        )
+        adamw.update(weights, list(gradients.values()), means, squares, self.updates, adam, learning_rate, weight_decay)
