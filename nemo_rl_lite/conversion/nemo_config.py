@@ -21,16 +21,8 @@ ENGINE_SECTIONS = {
     "trtllm": ("trtllm_cfg", "trtllm_kwargs"),
     "megatron": ("mcore_generation_config",),
 }
-CHOSEN_BY_NAME = (
-    "math",
-    "math_default",
-    "dapo",
-    "reward_model",
-    "math_multi_reward",
-    "code",
-    "code_jaccard",
-    "nemo_gym",
-)
+MATH_ENVIRONMENTS = ("math", "math_default", "dapo")
+CHOSEN_BY_NAME = (*MATH_ENVIRONMENTS, "reward_model", "math_multi_reward", "code", "code_jaccard", "nemo_gym")
 """The environments that count only if a dataset names them. Any other may have a script of its own that runs it."""
 READ_WHEN_DISABLED = ("checkpointing", "policy.sequence_packing", "policy.generation.colocated")
 DEFAULTS: dict[str, dict[str, Any]] = {

@@ -13,8 +13,8 @@ from torch import Tensor
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.worker.checkpoint_files import MOMENTS
 from nemo_rl_lite.worker.megatron import compat
-from nemo_rl_lite.worker.ops.collectives import local_shard
 from nemo_rl_lite.worker.ops.adamw import host_zeros_like, update_in_pieces
+from nemo_rl_lite.worker.ops.collectives import local_shard
 from nemo_rl_lite.worker.ops.torch_compat import scale_all_
 
 
