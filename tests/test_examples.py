@@ -99,7 +99,7 @@ def test_simpo_is_the_api_pages_and_starts_at_the_papers_loss(job, pairs, monkey
     model = load_hf(job.model)
     train = prepare(replace(job, rows=pairs).plan(algorithm="dpo")).train
     means = torch.tensor([[hf_logprobs(model, one).mean().item() for one in train.pair(row, 0)] for row in range(8)])
-    expected = -torch.nn.functional.logsigmoid(2 * (means[:, 0] - means[:, 1]) - 1).mean()
+    expected = -torch.nn.functional.logsigmoid(2 * (means[:, 0] - means[:, 1]) - 1).mean().item()
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(expected, abs=1e-4)
 
 

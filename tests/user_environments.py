@@ -67,6 +67,17 @@ class Waits(Logging):
         return "Go on.", len(reply), self.turns == 3
 
 
+class StartsTogether(Waits):
+    """Waits until so many `episodes` have started, so that their turns overlap however busy the machine is."""
+
+    def reset(self, arrivals, episodes, **_):
+        super().reset(seconds=0)
+        with open(arrivals, "a") as file:
+            file.write(".")
+        while Path(arrivals).stat().st_size < episodes:
+            time.sleep(0.005)
+
+
 class WaitsAsync(Waits):
     async def step(self, reply):
         await asyncio.sleep(self.seconds)

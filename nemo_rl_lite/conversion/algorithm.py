@@ -8,7 +8,7 @@ BOUNDS = "loss_fn.truncated_importance_sampling"
 
 
 def translate(draft: Draft) -> None:
-    if draft.algorithm != "grpo":
+    if not draft.config.section("grpo"):
         return
     _translate_advantages(draft)
     _translate_normalization(draft)

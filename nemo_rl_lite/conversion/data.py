@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from nemo_rl_lite.algorithms.base import RowFormat
 from nemo_rl_lite.config.data import as_one_source
 from nemo_rl_lite.conversion.datasets import ANY_ROWS, AT_A_PATH, HELD_OUT, ON_THE_HUB, NamedDataset
 from nemo_rl_lite.conversion.draft import Draft
@@ -98,7 +99,7 @@ def _source(draft: Draft, role: str, given: Source, dataset: NamedDataset) -> So
     for name, (is_asked_for, why) in lacking.items():
         if is_asked_for:
             draft.refuse(f"data.{role}.{name}", why, given[name])
-    if dataset is ON_THE_HUB["HelpSteer3"] and draft.algorithm not in ("dpo", "rm"):
+    if dataset is ON_THE_HUB["HelpSteer3"] and not draft.row_format.holds_pairs:
         draft.refuse(f"data.{role}.dataset_name", "Its rows are read only as preference pairs.", "HelpSteer3")
     if dataset is ON_THE_HUB["gsm8k"] and given.get("extract_answer", True) and not draft.config.samples:
         draft.refuse(f"data.{role}.extract_answer", "SFT trains GSM8K's whole solutions, as with false.", True)
@@ -153,9 +154,10 @@ def _translate_tokens(draft: Draft, needs_template: bool) -> None:
 
 
 def _translate_framing(draft: Draft, is_raw: bool) -> None:
+    is_sft = draft.row_format == RowFormat.DEMONSTRATIONS
     if draft.config.samples:
         framing = {"add_bos": False if is_raw else None}
-    elif draft.algorithm == "sft":
+    elif is_sft:
         framing = {name: draft.get(f"data.{name}", default) for name, default in FRAMING.items()}
         framing["only_unmask_final"] = draft.get("sft.only_unmask_final")
     else:
@@ -163,7 +165,7 @@ def _translate_framing(draft: Draft, is_raw: bool) -> None:
     for name in FRAMING:  # NeMo-RL reads these only for SFT, and one that is typed counts for any algorithm
         if draft.config.is_typed(f"data.{name}"):
             framing[name] = draft.get(f"data.{name}")
-        elif draft.has(f"data.{name}") and draft.algorithm != "sft":
+        elif draft.has(f"data.{name}") and not is_sft:
             draft.not_needed.append(f"data.{name}")
     for name, value in framing.items():
         draft.set(f"data.{name}", value)

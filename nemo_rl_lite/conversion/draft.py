@@ -3,6 +3,8 @@
 from collections import defaultdict
 from typing import Any
 
+from nemo_rl_lite.algorithms import ALGORITHMS
+from nemo_rl_lite.algorithms.base import RowFormat
 from nemo_rl_lite.conversion.nemo_config import NemoConfig
 from nemo_rl_lite.errors import UserError, as_text
 
@@ -25,6 +27,10 @@ class Draft:
     @property
     def algorithm(self) -> str:
         return self.config.algorithms[0]
+
+    @property
+    def row_format(self) -> RowFormat:
+        return ALGORITHMS[self.algorithm].row_format
 
     def has(self, key: str) -> bool:
         """Whether the key is there, if only as null."""

@@ -2,12 +2,15 @@
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from nemo_rl_lite.conversion.draft import Draft
 
 LEAST_WORKERS_ON_GPUS = 4
 """A file for fewer may as well run on a CPU."""
+WHOLE_BATCHES: dict[str, Callable[[float], int]] = {"grpo": math.floor, "distillation": math.ceil}
+"""How NeMo-RL rounds the number of validation batches."""
 
 
 def translate(draft: Draft) -> None:
@@ -37,8 +40,7 @@ def _validation_rows(draft: Draft) -> int | None:
     size = draft.number(f"{name}.val_batch_size")
     if not rows or not size:
         return rows or None
-    batches = math.ceil(rows / size) if name == "distillation" else rows // size
-    return batches * size or rows
+    return WHOLE_BATCHES[name](rows / size) * size or rows
 
 
 def _translate_checkpointing(draft: Draft) -> None:
