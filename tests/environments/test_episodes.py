@@ -84,9 +84,9 @@ def test_replicas_that_share_experts_take_turns_as_they_come(job, models):
 
 
 def test_tp_cp_and_a_cache_that_forces_preemption_change_nothing(job_with, tmp_path):
-    sizes = {"grpo.max_num_steps": 1, "grpo.num_prompts_per_step": 2, "grpo.num_generations_per_prompt": 2}
+    sizes = {"grpo.max_num_steps": 1, "grpo.num_prompts_per_step": 2, "grpo.num_generations_per_prompt": 4}
     settings = playing("StartsTogether", turns=2, length=128) | sizes | {"policy.generation.max_new_tokens": 48}
-    job = job_with([{"prompt": "Go.", "arrivals": str(tmp_path / "arrivals"), "episodes": 4}] * 2)
+    job = job_with([{"prompt": "Go.", "arrivals": str(tmp_path / "arrivals"), "episodes": 8}] * 2)
     work = run_watched(job, settings, {"policy.generation.kv_cache_tokens": 176}, tp=2, sp=True, cp=2)
     assert sum(rank.preemptions for rank in work) > 0
     assert_same_run(job, job.named("roomy").run(settings))
