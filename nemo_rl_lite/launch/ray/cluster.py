@@ -22,6 +22,11 @@ QUIET_ENVIRONMENT = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a native stack on SIGTERM, and aborts on a second one
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or else `uv run` makes Ray copy the project and build a second environment
 }
+QUICK_RETRIES = {
+    "RAY_raylet_client_connect_timeout_milliseconds": "50",
+    "RAY_raylet_client_num_connect_attempts": "200",
+}
+"""A raylet often tries its object store a moment too early, and would then wait a second. Both give up after 10 s."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,8 @@ def _quieten_ray() -> None:
 @contextmanager
 def _starting_node(janitor: Janitor) -> Iterator[None]:
     """A Ray node started within reaches nothing outside the cluster, and is the janitor's to clean up."""
+    if os.environ.keys().isdisjoint(QUICK_RETRIES):
+        os.environ.update(QUICK_RETRIES)
     # Its processes must never see the signals that ask the driver to save, which it needs them for.
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
