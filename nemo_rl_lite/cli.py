@@ -11,6 +11,7 @@ from nemo_rl_lite.config.compose import Composer
 from nemo_rl_lite.config.recipe_text import as_recipe
 from nemo_rl_lite.conversion.composer import NemoComposer, composer_for, is_marked_as_ours
 from nemo_rl_lite.errors import UserError, exit_status
+from nemo_rl_lite.garbage_collector import collect_less_often
 from nemo_rl_lite.preflight import make_plan
 from nemo_rl_lite.preflight.rules import layout_of
 from nemo_rl_lite.preflight.schema import parse_settings
@@ -33,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if arguments is None:  # this is the command, and no call from a user's program
+        collect_less_often()
     words = list(sys.argv[1:] if arguments is None else arguments)
     commands = {"export": _export, "eval": _evaluate, "convert": _convert, "doctor": _doctor}
     if words and words[0] in commands:

@@ -4,6 +4,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+UNUSED_BY_WORKERS = ("wandb", "tensorboard", "sklearn")
+"""Megatron and transformers import these if they can, which takes over a second."""
+
 
 @contextmanager
 def hiding_modules(names: Iterable[str]) -> Iterator[None]:

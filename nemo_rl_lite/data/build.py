@@ -1,6 +1,5 @@
 """Tokenises one source into a cache entry, on all cores and in bounded memory."""
 
-import gc
 import io
 import multiprocessing
 import os
@@ -33,6 +32,7 @@ from nemo_rl_lite.data.row import DropRow, Note, Row
 from nemo_rl_lite.data.sources import Source
 from nemo_rl_lite.data.tokenization.encoder import Encoder
 from nemo_rl_lite.errors import UserError
+from nemo_rl_lite.garbage_collector import exempt_from_collection
 
 _CHUNK_SIZE = 200_000  # characters: about a fifth of a second of work
 _FEW_CHUNKS = 16  # done sooner than a worker has started
@@ -275,8 +275,8 @@ def _start_worker(job_file: Path) -> None:
     global _worker_job
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    _worker_job = pickle.loads(job_file.read_bytes())
-    gc.freeze()  # or each collection walks through all of transformers
+    with exempt_from_collection():  # it imports transformers
+        _worker_job = pickle.loads(job_file.read_bytes())
 
 
 def _exit_with_parent() -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from nemo_rl_lite.driver.run import run
 from nemo_rl_lite.driver.stop_requests import JOB_START, SIGNALS
 from nemo_rl_lite.errors import Saved, exit_status
+from nemo_rl_lite.garbage_collector import collect_less_often
 from nemo_rl_lite.launch.ray.cluster import joined
 from nemo_rl_lite.launch.ray.launcher import on_ray
 from nemo_rl_lite.launch.slurm.script import SAVED
@@ -92,6 +93,7 @@ def _ip_towards(node: str) -> str:
 
 
 if __name__ == "__main__":
+    collect_less_often()
     roles: dict[str, Callable[..., None]] = {"point": point, "lead": lead, "join": join}
     role, settings_file, *rest = sys.argv[1:]
     sys.exit(exit_status(lambda: roles[role](Path(settings_file), *rest)))

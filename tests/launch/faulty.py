@@ -73,11 +73,11 @@ def hold_data():
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
-    fault, *arguments = sys.argv[1:]
+    fault = sys.argv.pop(1)
     if fault == "slow_data":
         hold_data()
     elif fault == "slow_save":
         call_in_second_step(slow_down_saving)
     else:
         call_in_second_step(partial(on_rank_1, fault))
-    sys.exit(main(arguments))
+    sys.exit(main())

@@ -1,12 +1,10 @@
 """The Ray actor around a Worker. Importing this is quick; the actor itself imports torch."""
 
-import gc
 import importlib
 import os
 import socket
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,15 +12,14 @@ from typing import Any
 import ray
 
 from nemo_rl_lite.errors import RunError, UserError, WorkerError
-from nemo_rl_lite.hidden_modules import hiding_modules
+from nemo_rl_lite.garbage_collector import exempt_from_collection
+from nemo_rl_lite.hidden_modules import UNUSED_BY_WORKERS, hiding_modules
 from nemo_rl_lite.launch.ray import heartbeat
 from nemo_rl_lite.launch.ray.packed_calls import unpack
 from nemo_rl_lite.planning.plan import Plan
 from nemo_rl_lite.preflight.memory import what_to_lower
 
 OUT_OF_MEMORY_MESSAGES = ("out of memory", "can't allocate")
-UNUSED_BY_WORKERS = ("wandb", "tensorboard", "sklearn")
-"""Megatron and transformers import these if they can, which takes over a second."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +81,7 @@ class Actor:
 
     def _import_worker(self) -> None:
         try:
-            with _without_garbage_collection(), hiding_modules(UNUSED_BY_WORKERS):
+            with exempt_from_collection(), hiding_modules(UNUSED_BY_WORKERS):
                 importlib.import_module("nemo_rl_lite.worker.worker").worker_class(self.plan)
                 if self.plan.model.rope_needs_transformers:
                     importlib.import_module("transformers.models.auto.modeling_auto")  # reading a config would, later
@@ -130,14 +127,3 @@ def _choose_gloo_interface() -> None:
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == ip for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """For imports, whose objects live for ever: the collector skips them, now and later. That saves a fifth."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
