@@ -1,14 +1,16 @@
 import gc
 import os
 import sys
-from functools import cache
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
+import xdist
 
 from nemo_rl_lite.preflight import hardware
 from nemo_rl_lite.preflight.hardware import local_gpus
+from tests.shared import SharedFolders
 
 os.environ.update(HF_HUB_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ.pop("RAY_ADDRESS", None)
@@ -28,12 +30,20 @@ def pytest_collection_finish():
     gc.freeze()  # later collections skip all that the test modules have imported
 
 
+@pytest.fixture(scope="session")
+def shared(request, tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    root = (own.parent if xdist.is_xdist_worker(request) else own) / "shared"
+    root.mkdir(exist_ok=True)
+    return SharedFolders(root)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def shared_cache(tmp_path_factory):
+def shared_cache(shared):
     from huggingface_hub import constants
 
     os.environ["HF_HOME"] = constants.HF_HOME  # models stay where they are
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_CACHE_HOME"] = str(shared.root / "cache")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -47,11 +57,11 @@ def plain_oracles():
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
+def models(shared):
     """From a name in `tiny.MODELS`, that model's folder."""
     from tests.tiny import save_tiny_model
 
-    return cache(lambda name: save_tiny_model(name, tmp_path_factory.mktemp(name)))
+    return lambda name: shared.made_once(name, partial(save_tiny_model, name))
 
 
 @pytest.fixture(scope="session")
@@ -60,17 +70,17 @@ def model(models):
 
 
 @pytest.fixture(scope="session")
-def rows(tmp_path_factory):
+def rows(shared):
     from tests.tiny import save_rows
 
-    return save_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", 10)
+    return shared.made_once("rows", lambda folder: save_rows(folder / "rows.jsonl", 10)) / "rows.jsonl"
 
 
 @pytest.fixture(scope="session")
-def pairs(tmp_path_factory):
+def pairs(shared):
     from tests.tiny import save_pairs
 
-    return save_pairs(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", 8)
+    return shared.made_once("pairs", lambda folder: save_pairs(folder / "pairs.jsonl", 8)) / "pairs.jsonl"
 
 
 @pytest.fixture
@@ -88,16 +98,13 @@ def job(model, rows, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def baseline(model, rows, tmp_path_factory):
+def baseline(models, rows, shared):
     """From settings, a finished job that all tests share. Ask for it before patching anything, and only read it."""
     from tests.jobs import Job, dotted
 
-    jobs = {}
-
-    def run_once(*settings):
-        key = repr(sorted(dotted(*settings).items()))
-        if key not in jobs:
-            jobs[key] = Job(model, rows, tmp_path_factory.mktemp("baseline")).run(*settings)
-        return jobs[key]
+    def run_once(*settings, family="qwen2"):
+        job_in = partial(Job, models(family), rows)
+        key = family, sorted(dotted(*settings).items())
+        return job_in(shared.made_once(key, lambda folder: job_in(folder).run(*settings)))
 
     return run_once

@@ -3,14 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import Job
 from tests.launch.running import HELD
 
 
 @pytest.fixture(scope="session")
-def unbroken(model, rows, tmp_path_factory):
+def unbroken(baseline):
     """A run with `HELD` on one rank, which nothing disturbed."""
-    return Job(model, rows, tmp_path_factory.mktemp("unbroken")).run(HELD)
+    return baseline(HELD)
 
 
 @pytest.fixture

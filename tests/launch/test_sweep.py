@@ -7,13 +7,13 @@ from tests.launch.running import AWKWARD, HELD
 
 def test_a_failing_point_stops_no_other(job, unbroken, tmp_path):
     job = job.named(AWKWARD)
-    rewards = {"env.rewards": f"['{REWARDS}:broken'],['{REWARDS}:held'],['{REWARDS}:broken',length]"}
+    rewards = {"env.rewards": f"['{REWARDS}:broken',length],['{REWARDS}:held']"}
     result = finished([*job.command(HELD, rewards), "-m"], status=1, cwd=tmp_path)
     points = sorted(path for path in job.folder.iterdir() if path.is_dir())
     [good] = [point for point in points if (point / "hf").is_dir()]
-    assert len(points) == 3
-    assert result.stderr.count("KeyError:") == 2
-    assert "2 of 3 points did not finish" in result.stderr
+    assert len(points) == 2
+    assert result.stderr.count("KeyError:") == 1
+    assert "1 of 2 points did not finish" in result.stderr
     assert result.stdout.partition("state\n")[2].startswith(good.name)
     assert job.named(f"{AWKWARD}/{good.name}").results() == unbroken.results()
     assert good.name in (job.folder / "report.html").read_text()

@@ -1,7 +1,6 @@
 """Whole runs of models with experts, under PP and EP."""
 
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
@@ -9,16 +8,16 @@ import torch
 from nemo_rl_lite.cli import main
 from nemo_rl_lite.errors import SettingsError
 from nemo_rl_lite.planning.layout import Layout
-from tests.jobs import GRPO, MOE_LAYOUTS, Job, assert_same_run, pairings, plan_for, stop_after
+from tests.jobs import GRPO, MOE_LAYOUTS, assert_same_run, pairings, plan_for, stop_after
 from tests.tiny import MOE_FAMILIES, load_hf, weights_in
 
 # Three prompts on two or four ranks, of which some end early.
 RUN = GRPO | {"kl": 0.1, "policy.generation.max_new_tokens": 9, "policy.generation.stop_strings": list("aeiou012")}
 
 
-@pytest.fixture(scope="module")
-def one_rank_run(models, rows, tmp_path_factory):
-    return cache(lambda family: Job(models(family), rows, tmp_path_factory.mktemp("one_rank")).run(RUN))
+@pytest.fixture
+def one_rank_run(baseline):
+    return lambda family: baseline(RUN, family=family)
 
 
 @pytest.mark.parametrize(("family", "layout"), pairings(MOE_FAMILIES, list(MOE_LAYOUTS)[1:], ["dp*cp*ep"]))

@@ -17,7 +17,6 @@ from tests.tiny import hf_logprobs, load_hf
 ALL_SAMPLES = {"logger.num_samples_per_step": 1000}
 FIXED = GRPO | ALL_SAMPLES | apart() | lagging(2) | {"grpo.max_num_steps": 5}
 WAITING = playing("WaitsForSteps") | {"grpo.num_prompts_per_step": 1, "grpo.max_num_steps": None}
-fixed_runs = pytest.mark.xdist_group("fixed_lag")
 
 
 def waiting_job(model, folder, steps_by_row):
@@ -75,7 +74,6 @@ def test_a_lag_of_0_gives_the_colocated_run(job, baseline):
         assert ours == pytest.approx(theirs | ages, abs=1e-4)
 
 
-@fixed_runs
 def test_a_fixed_lag_gives_the_same_run_when_it_is_stopped_extended_and_moved_to_other_layouts(job, baseline):
     unbroken = baseline(FIXED)
     stop_after(job, 1, FIXED, apart(2), {"tp": 2})

@@ -14,7 +14,6 @@ from tests.tiny import weights_in
 RUN = GRPO | EVERY_STEP | {"kl": 0.1, "budget": 64, "policy.optimizer.weight_decay": 0.1, "policy.max_grad_norm": 0.05}
 LORA = {"policy.lora.enabled": True}
 TP = DTENSOR | {"dtensor_tp": 2, "dtensor_sp": True}
-pytestmark = pytest.mark.xdist_group("against_megatron")
 
 
 @pytest.fixture
@@ -22,9 +21,9 @@ def job(models, rows, tmp_path):
     return Job(models("llama"), rows, tmp_path / "run")
 
 
-@pytest.fixture(scope="module")
-def on_megatron(models, rows, tmp_path_factory):
-    return Job(models("llama"), rows, tmp_path_factory.mktemp("megatron")).run(RUN)
+@pytest.fixture
+def on_megatron(baseline):
+    return baseline(RUN, family="llama")
 
 
 @pytest.mark.parametrize("layout", [{"workers": 2}, {"dtensor_tp": 2}, {"dtensor_cp": 2}], ids=str)
