@@ -93,7 +93,7 @@ translated:
     note: The format follows the recipe. It is `e4m3` with `blockwise` and `mxfp8`, and else `hybrid`. Another is refused, and so are layers that stay in bfloat16.
   - keys: [policy.max_grad_norm, policy.megatron_cfg.optimizer.clip_grad]
     to: policy.max_grad_norm
-    note: Megatron reads `clip_grad`, and DTensor `max_grad_norm`.
+    note: Megatron reads `clip_grad`, and DTensor `max_grad_norm`. A typed `max_grad_norm` wins on both.
   - keys: [policy.optimizer.name, "policy.optimizer.kwargs.{lr,weight_decay,betas,eps}"]
     to: policy.optimizer.lr
     note: "`AdamW` and `FusedAdam` become `policy.optimizer`, with `decay_norms_and_biases`. Others are refused."

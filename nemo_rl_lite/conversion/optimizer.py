@@ -34,9 +34,7 @@ class _Phase:
 
 
 def translate(draft: Draft) -> None:
-    clipping = next(filter(draft.has, (f"{MEGATRON}.optimizer.clip_grad", "policy.max_grad_norm")), None)
-    if clipping:
-        draft.settings["policy.max_grad_norm"] = draft.get(clipping) or None
+    _translate_clipping(draft)
     if draft.get("policy.optimizer.name") or draft.config.section("policy.optimizer.kwargs"):
         _translate_torch_optimizer(draft)
         _translate_torch_scheduler(draft)
@@ -44,6 +42,14 @@ def translate(draft: Draft) -> None:
         draft.refuse("policy.scheduler", "It needs policy.optimizer, of whose rate it gives factors.")
     else:
         _translate_megatron(draft)
+
+
+def _translate_clipping(draft: Draft) -> None:
+    """In the file, Megatron's key wins. One that is typed wins over both."""
+    given = [key for key in (f"{MEGATRON}.optimizer.clip_grad", "policy.max_grad_norm") if draft.has(key)]
+    typed = [key for key in given if draft.config.is_typed(key)]
+    if given:
+        draft.settings["policy.max_grad_norm"] = draft.get((typed or given)[0]) or None
 
 
 def _translate_megatron(draft: Draft) -> None:

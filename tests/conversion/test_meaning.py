@@ -83,6 +83,12 @@ def test_the_rates_are_those_of_megatrons_scheduler(converted, style):
     assert not settings.policy.optimizer.decay_norms_and_biases
 
 
+@pytest.mark.parametrize(("typed", "expected"), [([], 2.0), (["policy.max_grad_norm=0.5"], 0.5)])
+def test_megatrons_clip_grad_wins_over_max_grad_norm_unless_that_is_typed(converted, typed, expected):
+    settings = converted(GRPO, MEGATRON, {f"{M}.optimizer.clip_grad": 2.0}, typed=typed)
+    assert settings.policy.max_grad_norm == expected
+
+
 @pytest.mark.parametrize(("steps", "epochs", "expected"), [(1000, 2, 8), (5, 2, 5)])
 def test_a_run_ends_at_the_lesser_of_steps_and_epochs_of_whole_batches(converted, steps, epochs, expected):
     loader = loader_of(converted(GRPO, {"grpo.max_num_steps": steps, "grpo.max_num_epochs": epochs}), rows=9)
