@@ -32,7 +32,8 @@ def warn(text: str) -> None:
 class ProgressDisplay:
     """Shows each step's reward or loss, the speed and the time that is left."""
 
-    def __init__(self, start_step: int, total_steps: int) -> None:
+    def __init__(self, start_step: int, total_steps: int, learns_from_rewards: bool) -> None:
+        self._learns_from_rewards = learns_from_rewards
         self._start_step = start_step
         self._total_steps = total_steps
         self._started = time.monotonic()
@@ -65,7 +66,7 @@ class ProgressDisplay:
         seconds_per_step = (time.monotonic() - self._started) / (step - self._start_step)
         time_left = timedelta(seconds=round(seconds_per_step * (self._total_steps - step)))
         names = ["loss", "accuracy", "reward"]
-        if "train/reward" in metrics and "time/teacher" not in metrics:  # GRPO's loss says nothing of progress
+        if "train/reward" in metrics and self._learns_from_rewards:  # GRPO's loss says nothing of progress
             names = ["reward"]
         values = "  ".join(f"{name} {metrics[f'train/{name}']:.4f}" for name in names if f"train/{name}" in metrics)
         return f"{values}  {metrics['perf/tokens_per_second']:,.0f} tokens/s  {time_left} left"

@@ -31,7 +31,7 @@ class RunLogger:
         enabled = [name for name in OPENERS if settings.at(f"logger.{name}_enabled")]
         self._trackers = [Tracker(name, settings, self.folder, start_step) for name in enabled]
         self._report_samples = report.first_and_last(lines.read(self._samples_file))
-        self._display = ProgressDisplay(start_step, total_steps)
+        self._display = ProgressDisplay(start_step, total_steps, settings.algorithm_class.learns_from_rewards)
         self._reported_at = time.monotonic()
 
     def __enter__(self) -> Self:
