@@ -149,7 +149,7 @@ def load_tokenizer(
             tokenizer_files.model_stop_ids(folder_of(model_name)),
             template,
             settings.chat_template_kwargs,
-            version("transformers"),
+            _transformers_version(),
         )
 
     def content() -> Any:
@@ -182,6 +182,12 @@ def load_tokenizer(
     else:
         template_name = f"that of {name}"
     return Tokenizer(folder, metadata, template_name)
+
+
+@cache
+def _transformers_version() -> str:
+    """Without importing it, which takes a second."""
+    return version("transformers")
 
 
 def _metadata(
@@ -242,7 +248,7 @@ def _notes(loaded: Any, backend: tokenizers.Tokenizer) -> list[Note]:
     notes = []
     if tokenizer_files.disagree(backend, loaded.backend_tokenizer):
         text = (
-            f"the tokenizer follows its tokenizer.json, though transformers {version('transformers')} reads it as "
+            f"the tokenizer follows its tokenizer.json, though transformers {_transformers_version()} reads it as "
             f"{type(loaded).__name__}, which gives other tokens for some text"
         )
         loss = _loses_text(loaded.backend_tokenizer)  # as it then would for whoever loads the export
