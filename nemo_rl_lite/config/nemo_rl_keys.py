@@ -9,8 +9,10 @@ from typing import Any
 
 import yaml
 
+from nemo_rl_lite.config.scorer import REWARD_MODEL, TEACHER
+
 ALGORITHM_SECTIONS = ("grpo", "sft", "dpo", "rm", "distillation")
-SCORER_SECTIONS = ("teacher", "env.reward_model")
+SCORER_SECTIONS = (TEACHER, REWARD_MODEL)
 _ABBREVIATIONS = {"ALGORITHM": ",".join(ALGORITHM_SECTIONS), "SOURCE": "data.train,data.validation,data.default"}
 
 

@@ -109,8 +109,7 @@ class _Loader:
 
     @cached_property
     def encoder(self) -> Encoder:
-        data = self.settings.data
-        return Encoder(self.tokenizer, self.row_limit, data.rows_hold_markers, data.leave_out, self.framing)
+        return Encoder.for_data(self.tokenizer, self.row_limit, self.settings.data)
 
     def warnings(self) -> list[str]:
         reports = self.reports["train"] + self.reports["validation"]

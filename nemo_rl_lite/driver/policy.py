@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from nemo_rl_lite.data.chat.framing import Framing
 from nemo_rl_lite.data.row import Message, Row
 from nemo_rl_lite.data.tokenization.encoder import Encoder
 from nemo_rl_lite.data.tokenization.tokenizer import Tokenizer
@@ -170,5 +169,4 @@ class Policy:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        data = self.plan.settings.data
-        return Encoder(self.tokenizer, None, data.rows_hold_markers, data.leave_out, Framing.of(data))
+        return Encoder.for_data(self.tokenizer, None, self.plan.settings.data)

@@ -3,10 +3,11 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from itertools import takewhile
-from typing import Any
+from typing import Any, Self
 
 from tokenizers import Encoding
 
+from nemo_rl_lite.config.data import DataConfig
 from nemo_rl_lite.data.chat.framing import AS_THE_TEMPLATE_SAYS, Framing
 from nemo_rl_lite.data.chat.renderer import ConversationRenderer
 from nemo_rl_lite.data.chat.special_tokens import ESCAPE
@@ -49,6 +50,10 @@ class Encoder:
         self.backend.post_processor = None  # it may trim white space from the offsets
         self.renderer = ConversationRenderer(self.template, bool(framing.add_eos)) if self.template else None
         self.round_trip = RoundTripChecker(self.backend, accepts_loss=OPT_OUT in leave_out)
+
+    @classmethod
+    def for_data(cls, tokenizer: Tokenizer, max_length: int | None, data: DataConfig) -> Self:
+        return cls(tokenizer, max_length, data.rows_hold_markers, data.leave_out, Framing.of(data))
 
     def prompt(self, row: Row) -> list[int]:
         if _is_blank(row.prompt):

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from nemo_rl_lite.config.data import DataConfig
-from nemo_rl_lite.data.chat.framing import Framing
 from nemo_rl_lite.data.chat.special_tokens import ESCAPE
 from nemo_rl_lite.data.prompt import Prompt
 from nemo_rl_lite.data.row import Message, Row
@@ -27,8 +26,7 @@ class ObservationWriter:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        data = self._data
-        return Encoder(self._tokenizer, self._max_length, data.rows_hold_markers, data.leave_out, Framing.of(data))
+        return Encoder.for_data(self._tokenizer, self._max_length, self._data)
 
     def quotes_a_token(self, text: str) -> bool:
         return ESCAPE in self._escaped(text)
