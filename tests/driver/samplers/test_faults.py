@@ -7,7 +7,7 @@ import pytest
 
 from nemo_rl_lite.errors import RunError, WorkerError, WorkerLost
 from nemo_rl_lite.protocol.interfaces import Meeting
-from tests.driver.samplers.test_lag import FIXED, WAITING, fixed_runs, waiting_job
+from tests.driver.samplers.test_lag import FIXED, WAITING, waiting_job
 from tests.jobs import GRPO, apart, assert_same_run, lagging, plan_for
 from tests.ranks import Ranks
 from tests.rollouts import playing
@@ -60,7 +60,6 @@ def test_the_only_sampler_dies_between_turns_and_its_episodes_go_on_on_a_new_one
     assert "A new sampler takes its place" in capsys.readouterr().err
 
 
-@fixed_runs
 def test_samplers_die_while_sampling_and_within_an_update_and_a_fixed_lag_gives_the_same_run(
     job, baseline, monkeypatch
 ):
