@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -18,6 +19,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process that a test 
 os.environ["OMP_NUM_THREADS"] = "1"  # on tiny models, further threads only wait for each other
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a real worker takes every core all the same, and its threads would spin
 gc.set_threshold(100_000)  # by default, importing torch and transformers sets off hundreds of collections
+with suppress(OSError):  # there are more processes than cores, and each that wakes would evict another from its cache
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_modifyitems(items):

@@ -78,7 +78,7 @@ def test_the_guessing_game_takes_a_step_and_validates_on_other_words(job, tmp_pa
 
 def test_dpo_prefers_the_chosen_replies(job, tmp_path):
     pairs = [{"prompt": f"What is {at}?", "chosen": "It is warm", "rejected": f"No {at}"} for at in range(8)]
-    settings = [f"policy.model_name={job.model}", f"output_dir={job.folder}", "cluster.device=cpu", "parallel=cp2"]
+    settings = [f"policy.model_name={job.model}", f"output_dir={job.folder}", "cluster.device=cpu"]
     options = ["--steps=3", "--lr=1e-2"]
     output = finished(
         [sys.executable, EXAMPLES / "dpo.py", write_jsonl(tmp_path / "pairs.jsonl", pairs), *options, *settings]
@@ -92,7 +92,7 @@ def test_simpo_is_the_api_pages_and_starts_at_the_papers_loss(job, pairs, monkey
     script = EXAMPLES / "simpo.py"
     assert script.read_text() in (ROOT / "docs/api.md").read_text()
     monkeypatch.setattr(api, "on_ray", forked)
-    settings = [f"policy.model_name={job.model}", f"output_dir={job.folder}", "cluster.device=cpu"]
+    settings = [f"policy.model_name={job.model}", f"output_dir={job.folder}", "cluster.device=cpu", "parallel=cp2"]
     monkeypatch.setattr(sys, "argv", [str(script), str(pairs), *settings])
     exec(script.read_text(), {"__name__": "__main__"})
 

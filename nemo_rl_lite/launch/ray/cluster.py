@@ -26,7 +26,7 @@ QUICK_RETRIES = {
     "RAY_raylet_client_connect_timeout_milliseconds": "50",
     "RAY_raylet_client_num_connect_attempts": "200",
 }
-"""A raylet often tries its object store a moment too early, and would then wait a second. Both give up after 10 s."""
+"""A raylet that tries its object store too early would wait a second. As by default, it gives up after 10 s."""
 
 
 @dataclass(frozen=True)
