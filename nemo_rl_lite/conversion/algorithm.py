@@ -1,5 +1,6 @@
 """Translates GRPO's advantages, loss and lag into settings that spell out what NeMo-RL computes."""
 
+from nemo_rl_lite.config.settings import Settings
 from nemo_rl_lite.conversion.draft import Draft
 
 STD_EPSILON = 1e-6
@@ -18,6 +19,13 @@ def translate(draft: Draft) -> None:
     on_policy = draft.get("loss_fn.use_on_policy_kl_approximation")
     draft.set("loss_fn.kl_importance_ratio", "sampler" if on_policy else "current")
     draft.set("loss_fn.untruncated_kl", True)
+
+
+def check_iterations(draft: Draft, settings: Settings) -> None:
+    """`grpo.num_iterations` is ours alone, so it is known only after the whole command line has been applied."""
+    if draft.config.section("grpo") and settings.at("grpo.num_iterations") > 1:
+        _refuse_other_ratios(draft, "grpo.num_iterations=1")
+        draft.raise_if_refused()
 
 
 def _translate_advantages(draft: Draft) -> None:
@@ -52,11 +60,14 @@ def _translate_normalization(draft: Draft) -> None:
 def _translate_ratio(draft: Draft) -> None:
     """With one update in a step the ratio is 1, so nothing that is done to it matters."""
     samples = draft.number("grpo.num_prompts_per_step", 1) * draft.number("grpo.num_generations_per_prompt", 1)
-    if draft.number("policy.train_global_batch_size", samples) >= samples:
-        return
+    if draft.number("policy.train_global_batch_size", samples) < samples:
+        _refuse_other_ratios(draft, f"policy.train_global_batch_size={samples}")
+
+
+def _refuse_other_ratios(draft: Draft, setting_for_one_update: str) -> None:
     for key in ("loss_fn.force_on_policy_ratio", "loss_fn.disable_ppo_ratio"):
         if draft.get(key):
-            draft.refuse(key, f"It needs one update in a step, with policy.train_global_batch_size={samples}.")
+            draft.refuse(key, f"It needs one update in a step, with {setting_for_one_update}.")
     if draft.get("loss_fn.use_cispo") and draft.number("loss_fn.ratio_clip_min", 1) < 1:
         draft.refuse("loss_fn.ratio_clip_min", "CISPO's ratio has no lower bound here, as with ratio_clip_min=1.")
 

@@ -12,6 +12,7 @@ from nemo_rl_lite.config.compose import Composer, key_and_value
 from nemo_rl_lite.config.nemo_rl_keys import ALGORITHM_SECTIONS, entry_of
 from nemo_rl_lite.config.recipe_text import HEADER, escaped
 from nemo_rl_lite.config.settings import Settings, is_under, leaves, nested
+from nemo_rl_lite.conversion.algorithm import check_iterations
 from nemo_rl_lite.conversion.draft import Draft
 from nemo_rl_lite.conversion.fates import convert, is_only_ours
 from nemo_rl_lite.conversion.files import leaves_of, read_alone
@@ -118,6 +119,7 @@ class NemoComposer(Composer):
                 break
             draft.settings = _without(draft.settings, dropped)
             without_effect += dropped
+        check_iterations(draft, settings)
         given["policy"][DIVISOR.removeprefix("policy.")] = _divisor(draft, settings, given)
         for remark in remarks_on(draft, without_effect):
             if remark not in self._said:  # a sweep's points share most of them

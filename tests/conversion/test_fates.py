@@ -72,6 +72,23 @@ def test_what_would_change_the_result_is_refused_by_name_in_a_few_lines(converte
     assert next(iter(values)) in lines[1]
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"loss_fn.force_on_policy_ratio": True},
+        {"loss_fn.disable_ppo_ratio": True},
+        {"loss_fn.ratio_clip_min": 0.2, "loss_fn.use_cispo": True},
+    ],
+    ids=str,
+)
+def test_a_ratio_that_we_do_not_compute_is_refused_once_our_iterations_make_it_matter(converted, values):
+    assert converted(GRPO, values, typed=["grpo.num_iterations=1"]).grpo.num_iterations == 1
+    with pytest.raises(UserError, match=next(iter(values))):
+        converted(GRPO, values, typed=["grpo.num_iterations=2"])
+    with pytest.raises(UserError, match=next(iter(values))):
+        converted(GRPO, values, {"grpo.num_iterations": 2})
+
+
 def test_another_kind_of_run_gets_one_reason(converted):
     with pytest.raises(UserError, match="no NeMo Gym") as refusal:
         converted(GRPO, {"env.should_use_nemo_gym": True, "env.unknown": 1, "data.train.dataset_name": "Gym"})
