@@ -21,11 +21,21 @@ from dataclasses import replace
 from nemo_rl_lite.models.family import Family
 
 
+def flatten_config(config):
+    return {**config, "intermediate_size": config["toy_width"]}
+
+
 def parse_config(config, model):
     return replace(model, norm_epsilon=config["toy_epsilon"])
 
 
-FAMILY = Family(model_type="toy", transformers_type="llama", defaults={"toy_epsilon": 0.01}, parse_config=parse_config)
+FAMILY = Family(
+    model_type="toy",
+    transformers_type="llama",
+    defaults={"toy_epsilon": 0.01},
+    flatten_config=flatten_config,
+    parse_config=parse_config,
+)
 """
 
 
@@ -45,6 +55,7 @@ def test_a_new_family_trains_and_exports_like_the_llama_that_it_renames(register
     toy = save_tiny_model("llama", tmp_path / "toy_model")
     config = json.loads((toy / "config.json").read_text())
     del config["rms_norm_eps"]
+    config["toy_width"] = config.pop("intermediate_size")
     (toy / "config.json").write_text(json.dumps(config | {"model_type": "toy", "architectures": ["ToyForCausalLM"]}))
     with pytest.raises(UserError, match="'toy' is not supported"):
         plan_for(toy)
