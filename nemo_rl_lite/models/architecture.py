@@ -165,6 +165,7 @@ class Architecture:
     max_length: int
     qkv_bias: bool = False
     other_biases: bool = False
+    """Attention's output, the MLPs, the routers and the experts all have biases."""
     qk_norm: bool = False
     zero_centered_norms: bool = False
     """A norm multiplies by 1 plus its weight."""

@@ -180,9 +180,14 @@ class _Mapper:
 
     def _mlp(self, hf: str, ours: str, size: int) -> Iterator[ShardSpec]:
         for index, projection in enumerate(self.fc1_projections):
-            name = f"{hf}{projection}_proj.weight"
-            yield self._sharded(name, f"{ours}linear_fc1.weight", (size, self.hidden), 0, index * size // self.tp)
+            module = f"{hf}{projection}_proj"
+            local_start = index * size // self.tp
+            yield self._sharded(f"{module}.weight", f"{ours}linear_fc1.weight", (size, self.hidden), 0, local_start)
+            if self.model.other_biases:
+                yield self._sharded(f"{module}.bias", f"{ours}linear_fc1.bias", (size,), 0, local_start)
         yield self._sharded(f"{hf}down_proj.weight", f"{ours}linear_fc2.weight", (self.hidden, size), dim=1)
+        if self.model.other_biases:
+            yield _replicated(f"{hf}down_proj.bias", f"{ours}linear_fc2.bias", (self.hidden,))
 
     def _moe(self, hf: str, ours: str) -> Iterator[ShardSpec]:
         experts = self.model.experts

@@ -20,7 +20,8 @@ from nemo_rl_lite.worker.megatron.weight_map import ShardSpec, all_hf_names
 
 @torch.no_grad()
 def load_weights(plan: Plan, model: torch.nn.Module, weight_map: list[ShardSpec], folder: Path) -> None:
-    assert {spec.parameter for spec in weight_map} == dict(model.named_parameters()).keys()
+    unmatched = {spec.parameter for spec in weight_map} ^ dict(model.named_parameters()).keys()
+    assert not unmatched, f"The weight map and the model differ in {sorted(unmatched)}."
     for parameter in model.parameters():
         parameter.zero_()  # the vocabulary's padding stays so
     with ExitStack() as stack:
